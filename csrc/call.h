@@ -1,0 +1,59 @@
+// One validated call of the `rnn` operator, which both back ends take.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "model.h"
+#include "tensors.h"
+
+namespace cudnnrnn {
+
+// The arguments of `rnn` as they came. Every other operator starts with the same ones.
+struct Arguments {
+  explicit Arguments(ArgumentReader& reader);
+
+  Tensor input;
+  std::vector<Tensor> states, weights;
+  std::optional<Tensor> batch_sizes, lengths, resets;
+  std::string cell;
+  int64_t hidden_size, num_layers;
+  bool bidirectional, bias;
+  int64_t proj_size;
+  bool skip_input;
+  std::optional<double> clip_min, clip_max;
+  bool clip_nan;
+  std::string algorithm;
+};
+
+// What follows them in a backward operator.
+struct BackwardArguments {
+  explicit BackwardArguments(ArgumentReader& reader);
+
+  Tensor output, reserve_space;
+  std::optional<Tensor> grad_output, grad_h, grad_c;
+  bool wants_input, wants_states, wants_weights;
+};
+
+struct Call {
+  // Throws unless every shape, dtype, device and length is in order.
+  explicit Call(const Arguments& arguments);
+  void check_backward(const BackwardArguments& backward) const;
+
+  std::vector<int64_t> output_sizes() const;
+  std::vector<int64_t> state_sizes(int state) const;
+
+  const Arguments& arguments;
+  Model model;
+  std::vector<WeightSlot> weight_slots;
+  int32_t dtype;
+  Device device;
+  bool packed;
+  int64_t steps, batch;
+  int64_t rows;                  // of the input, padding included
+  std::vector<int64_t> lengths;  // empty when every sequence has `steps`
+  std::vector<uint8_t> resets;   // one per row, or none
+};
+
+}  // namespace cudnnrnn

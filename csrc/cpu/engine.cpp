@@ -1,0 +1,291 @@
+// Takes a call through its layers, inside one parallel region.
+#include "engine.h"
+
+#include <algorithm>
+
+#include "crew.h"
+#include "target.h"
+
+namespace cudnnrnn::cpu {
+namespace {
+
+template <class T>
+void copy_or_zero(const T* source, int64_t count, T* destination) {
+  if (source) {
+    std::copy_n(source, count, destination);
+  } else {
+    std::fill_n(destination, count, T{0});
+  }
+}
+
+template <class T>
+void add_to(T* __restrict sum, const T* __restrict term, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) sum[i] += term[i];
+}
+
+// Copies the states of some slots, in every pass.
+template <class T>
+void copy_states(const Model& model, const Schedule& schedule, Range slots,
+                 const States<const T>& source, const States<T>& destination) {
+  const auto copy_row = [](const T* from, T* to, int64_t row, int64_t width) {
+    if (to) copy_or_zero(from ? from + row * width : nullptr, width, to + row * width);
+  };
+  for (int64_t pass = 0; pass < model.passes(); ++pass) {
+    for (int64_t slot = slots.begin; slot < slots.end; ++slot) {
+      const int64_t row = pass * schedule.batch() + schedule.sequence(slot);
+      copy_row(source.h, destination.h, row, model.state_size());
+      copy_row(source.c, destination.c, row, model.hidden_size);
+    }
+  }
+}
+
+// Zeroes the padding of every `stride`-th step from `first` on.
+template <class T>
+void zero_padding(const Schedule& schedule, const Sequence<T>& sequence, int64_t width,
+                  int64_t first = 0, int64_t stride = 1) {
+  if (!sequence.data || sequence.packed) return;
+  if (schedule.tokens() == schedule.padded_steps() * schedule.batch()) return;
+  for (int64_t t = first; t < schedule.padded_steps(); t += stride) {
+    for (int64_t slot = schedule.running(t); slot < schedule.batch(); ++slot) {
+      std::fill_n(sequence.at(schedule, t, slot), width, T{0});
+    }
+  }
+}
+
+// Two buffers that the layers between input and output use in turn.
+template <class T>
+class LayerBuffers {
+ public:
+  void carve(Carver& carver, const Model& model, const Schedule& schedule) {
+    width_ = model.output_size();
+    for (int64_t i = 0; i < std::min<int64_t>(model.layers - 1, 2); ++i) {
+      buffers_[i] = carver.take<T>(schedule.tokens() * width_);
+    }
+  }
+  Sequence<T> above(int64_t layer) const { return {buffers_[layer % 2], width_}; }
+
+ private:
+  T* buffers_[2] = {};
+  int64_t width_ = 0;
+};
+
+// The reserve holds every pass's saved values, then the outputs of all layers but the last.
+template <class T, class Written>
+Sequence<Written> saved_values(const Stack<T, Written>& stack, int64_t pass) {
+  const int64_t width = stack.model.info().saved * stack.model.hidden_size;
+  return {stack.reserve ? stack.reserve + pass * stack.schedule.tokens() * width : nullptr, width};
+}
+
+template <class T, class Written>
+Sequence<Written> saved_output(const Stack<T, Written>& stack, int64_t layer) {
+  const int64_t width = stack.model.output_size();
+  Written* outputs = saved_values(stack, stack.model.passes()).data;
+  return {outputs + layer * stack.schedule.tokens() * width, width};
+}
+
+// `inner_output(layer)` says where a layer below the last has its output.
+template <class T, class Written, class InnerOutput>
+Pass<T, Written> describe_pass(const Stack<T, Written>& stack, int64_t layer, int64_t direction,
+                               const T* zeros, InnerOutput inner_output) {
+  const Model& model = stack.model;
+  const int64_t pass = layer * model.directions + direction;
+  const Sequence<Written> output = layer + 1 == model.layers ? stack.output : inner_output(layer);
+  return {direction == 1,
+          layer ? inner_output(layer - 1).read_only() : stack.input,
+          output.from_column(direction * model.state_size()),
+          stack.weights[pass],
+          stack.initial.of_pass(model, stack.schedule.batch(), pass),
+          saved_values(stack, pass),
+          zeros};
+}
+
+template <class T>
+const T* carve_zeros(Carver& carver, const Model& model) {
+  T* zeros = carver.take<T>(model.hidden_size);
+  if (zeros) std::fill_n(zeros, model.hidden_size, T{0});
+  return zeros;
+}
+
+template <class T>
+bool try_forward(const Stack<T, T>& stack, const States<T>& final, const ThreadPool& pool) {
+  const Model& model = stack.model;
+  const Schedule& schedule = stack.schedule;
+  const Target& target = current_target();
+  Crew<ForwardPass<T>> crew({model, schedule, sizeof(T), target.vector_bytes, false}, pool.threads,
+                            target.kernels<T>(model.cell).forward);
+  const T* zeros = nullptr;
+  LayerBuffers<T> buffers;
+  crew.allocate([&](Carver& carver) {
+    zeros = carve_zeros<T>(carver, model);
+    if (!stack.reserve) buffers.carve(carver, model, schedule);
+  });
+  const auto inner_output = [&](int64_t layer) {
+    return stack.reserve ? saved_output(stack, layer) : buffers.above(layer);
+  };
+
+  return run_together(pool, crew.threads(), [&](int64_t thread) {
+    for (int64_t layer = 0; layer < model.layers; ++layer) {
+      if (layer) crew.meet_all();
+      crew.run_layer(thread, layer, [&](int64_t direction, int64_t) {
+        return ForwardPass<T>{
+            describe_pass(stack, layer, direction, zeros, inner_output),
+            final.of_pass(model, schedule.batch(), layer * model.directions + direction)};
+      });
+    }
+    zero_padding(schedule, stack.output, model.output_size(), thread, crew.threads());
+  });
+}
+
+// Where several workers contribute to one gradient, all but the first write to a buffer of their
+// own, and these are added in a fixed order, so that results repeat exactly.
+template <class T>
+class PartialGradients {
+ public:
+  PartialGradients(const Model& model, const Schedule& schedule, const Gradients<T>& gradients,
+                   int64_t groups)
+      : model_(model), schedule_(schedule), gradients_(gradients), groups_(groups) {
+    if (!gradients.weights.empty() && groups > 1) {
+      slots_ = model.weight_slots();
+      weights_.resize(model.directions * groups);
+    }
+  }
+
+  void carve(Carver& carver) {
+    const int64_t width = std::max(gradients_.input.data ? model_.input_size : 0,
+                                   model_.layers > 1 ? model_.output_size() : 0);
+    if (model_.directions == 2) reverse_input_ = carver.take<T>(schedule_.tokens() * width);
+
+    int64_t sizes[kWeightRoles] = {};
+    for (const WeightSlot& slot : slots_) {
+      int64_t& size = sizes[static_cast<int>(slot.role)];
+      size = std::max(size, slot.size());
+    }
+    for (size_t i = 0; i < weights_.size(); ++i) {
+      for (int role = 0; role < kWeightRoles; ++role) {
+        if (i % groups_ && sizes[role]) weights_[i].by_role[role] = carver.take<T>(sizes[role]);
+      }
+    }
+  }
+
+  Sequence<T> input(int64_t layer, int64_t direction, const Sequence<T>& total) const {
+    if (direction == 0 || !total.data) return total;
+    return {reverse_input_, model_.layer_input_size(layer)};
+  }
+
+  PassWeights<T> weights(int64_t layer, int64_t direction, int64_t group) const {
+    if (gradients_.weights.empty()) return {};
+    return group ? weights_[direction * groups_ + group]
+                 : gradients_.weights[layer * model_.directions + direction];
+  }
+
+  void add_up(const Crew<BackwardPass<T>>& crew, int64_t thread, int64_t layer,
+              const Sequence<T>& grad_input) const {
+    if (model_.directions == 2 && grad_input.data) {
+      const Sequence<T> reverse = input(layer, 1, grad_input);
+      const Range steps = crew.part(thread, schedule_.steps());
+      for (int64_t t = steps.begin; t < steps.end; ++t) {
+        for (int64_t slot = 0; slot < schedule_.running(t); ++slot) {
+          add_to(grad_input.at(schedule_, t, slot), reverse.at(schedule_, t, slot),
+                 model_.layer_input_size(layer));
+        }
+      }
+    }
+    for (const WeightSlot& slot : slots_) {
+      if (slot.pass / model_.directions != layer) continue;
+      const int64_t direction = slot.pass % model_.directions;
+      const Range part = crew.part(thread, slot.size());
+      for (int64_t group = 1; group < groups_; ++group) {
+        add_to(weights(layer, direction, 0)[slot.role] + part.begin,
+               weights(layer, direction, group)[slot.role] + part.begin, part.size());
+      }
+    }
+  }
+
+ private:
+  const Model& model_;
+  const Schedule& schedule_;
+  const Gradients<T>& gradients_;
+  int64_t groups_;
+  std::vector<WeightSlot> slots_;
+  std::vector<PassWeights<T>> weights_;
+  T* reverse_input_ = nullptr;
+};
+
+template <class T>
+bool try_backward(const Stack<T, const T>& stack, const Gradients<T>& gradients,
+                  const ThreadPool& pool) {
+  const Model& model = stack.model;
+  const Schedule& schedule = stack.schedule;
+  const Target& target = current_target();
+  Crew<BackwardPass<T>> crew({model, schedule, sizeof(T), target.vector_bytes, true}, pool.threads,
+                             target.kernels<T>(model.cell).backward);
+  const T* zeros = nullptr;
+  LayerBuffers<T> buffers;
+  PartialGradients<T> partial(model, schedule, gradients, crew.split().groups);
+  crew.allocate([&](Carver& carver) {
+    zeros = carve_zeros<T>(carver, model);
+    buffers.carve(carver, model, schedule);
+    partial.carve(carver);
+  });
+  const auto inner_output = [&](int64_t layer) { return saved_output(stack, layer); };
+
+  return run_together(pool, crew.threads(), [&](int64_t thread) {
+    zero_padding(schedule, gradients.input, model.input_size, thread, crew.threads());
+    for (int64_t layer = model.layers - 1; layer >= 0; --layer) {
+      const Sequence<const T> grad_output =
+          layer + 1 == model.layers ? gradients.output : buffers.above(layer).read_only();
+      const Sequence<T> grad_input = layer ? buffers.above(layer - 1) : gradients.input;
+      crew.run_layer(thread, layer, [&](int64_t direction, int64_t group) {
+        const int64_t pass = layer * model.directions + direction;
+        return BackwardPass<T>{describe_pass(stack, layer, direction, zeros, inner_output),
+                               grad_output.from_column(direction * model.state_size()),
+                               partial.input(layer, direction, grad_input),
+                               gradients.initial.of_pass(model, schedule.batch(), pass),
+                               partial.weights(layer, direction, group)};
+      });
+      crew.meet_all();
+      partial.add_up(crew, thread, layer, grad_input);
+      if (layer) crew.meet_all();
+    }
+  });
+}
+
+constexpr ThreadPool kCallingThread{1, nullptr};
+
+}  // namespace
+
+template <class T>
+void forward(const Stack<T, T>& stack, const States<T>& final, const ThreadPool& pool) {
+  const Schedule& schedule = stack.schedule;
+  copy_states(stack.model, schedule, {schedule.running(0), schedule.batch()}, stack.initial, final);
+  if (schedule.tokens() == 0) {
+    zero_padding(schedule, stack.output, stack.model.output_size());
+  } else if (!try_forward(stack, final, pool)) {
+    try_forward(stack, final, kCallingThread);
+  }
+}
+
+template <class T>
+void backward(const Stack<T, const T>& stack, const Gradients<T>& gradients,
+              const ThreadPool& pool) {
+  const Schedule& schedule = stack.schedule;
+  copy_states(stack.model, schedule, {0, schedule.batch()}, gradients.final, gradients.initial);
+  if (schedule.tokens() == 0) {
+    zero_padding(schedule, gradients.input, stack.model.input_size);
+    if (gradients.weights.empty()) return;
+    for (const WeightSlot& slot : stack.model.weight_slots()) {
+      std::fill_n(gradients.weights[slot.pass][slot.role], slot.size(), T{0});
+    }
+  } else if (!try_backward(stack, gradients, pool)) {
+    try_backward(stack, gradients, kCallingThread);
+  }
+}
+
+template void forward(const Stack<float, float>&, const States<float>&, const ThreadPool&);
+template void forward(const Stack<double, double>&, const States<double>&, const ThreadPool&);
+template void backward(const Stack<float, const float>&, const Gradients<float>&,
+                       const ThreadPool&);
+template void backward(const Stack<double, const double>&, const Gradients<double>&,
+                       const ThreadPool&);
+
+}  // namespace cudnnrnn::cpu

@@ -1,0 +1,43 @@
+// The CPU engine's entry points, for float and double. Free of torch.
+#pragma once
+
+#include <vector>
+
+#include "pass.h"
+
+namespace cudnnrnn::cpu {
+
+template <class T, class Written>
+struct Stack {
+  const Model& model;
+  const Schedule& schedule;
+  Sequence<const T> input;
+  std::vector<PassWeights<const T>> weights;
+  States<const T> initial;
+  Sequence<Written> output;
+  Written* reserve;  // null in inference
+};
+
+template <class T>
+struct Gradients {
+  Sequence<const T> output;  // no data stands for zeros
+  States<const T> final;
+  Sequence<T> input;  // no data when not wanted
+  States<T> initial;
+  std::vector<PassWeights<T>> weights;  // empty when not wanted
+};
+
+// Elements of reserve space per token: each pass's saved values, and the outputs between layers.
+inline int64_t reserve_per_token(const Model& model) {
+  return model.passes() * model.info().saved * model.hidden_size +
+         (model.layers - 1) * model.output_size();
+}
+
+template <class T>
+void forward(const Stack<T, T>& stack, const States<T>& final, const ThreadPool& pool);
+
+template <class T>
+void backward(const Stack<T, const T>& stack, const Gradients<T>& gradients,
+              const ThreadPool& pool);
+
+}  // namespace cudnnrnn::cpu

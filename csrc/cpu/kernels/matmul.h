@@ -1,0 +1,229 @@
+// The matrix product under everything: C = A B + (a row, or C).
+//
+// A and C are lists of row pointers, so the rows can be tokens anywhere in memory. B is packed into
+// panels a few vectors wide, each stored depth-first.
+#pragma once
+
+#include "simd.h"
+
+namespace cudnnrnn::cpu::RNN_TARGET {
+
+inline constexpr int kMostTileRows = 8, kMostTileVectors = 8;
+inline constexpr int kUsualTileVectors = RNN_REGISTERS == 32 ? 4 : 2;
+
+// A tile keeps its sums, one row of B and one element of A in registers.
+constexpr int tile_rows(int vectors) {
+  return std::clamp((RNN_REGISTERS - 1 - vectors) / vectors, 1, kMostTileRows);
+}
+
+// A few rows get the widest tile that takes them all at once, so B is read once, and fast.
+constexpr int tile_vectors_for(int64_t rows) {
+  for (int vectors = kMostTileVectors; vectors >= kUsualTileVectors - 1 && vectors > 1; --vectors) {
+    if (tile_rows(vectors) >= rows) return vectors;
+  }
+  return kUsualTileVectors;
+}
+
+template <class T>
+struct LeftRows {
+  const T* const* rows;
+  int64_t count;
+  int64_t depth_stride = 1;  // other than 1 where the rows are a matrix's columns
+};
+
+template <class T>
+struct ResultRows {
+  T* const* rows;
+  bool accumulate = false;
+  const T* bias = nullptr;  // added to every row when not accumulating
+};
+
+// What the tiles down one panel have in common.
+template <class T>
+struct TileColumn {
+  const T* panel;
+  int64_t depth;
+  int64_t first_index;  // into each row of A
+  int64_t depth_stride;
+  int64_t column;  // into each row of C
+  int last_lanes;
+  const T* addend;  // null to add to C itself
+};
+
+template <class T, int kRows, int kVectors>
+void multiply_tile(const TileColumn<T>& job, const T* const* left, T* const* result) {
+  Vec<T> sums[kRows][kVectors];
+  const T* rows[kRows];
+  RNN_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    rows[r] = left[r];
+    RNN_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = Vec<T>{};
+  }
+
+  const T* panel = job.panel;
+  const T* const panel_end = panel + job.depth * kVectors * kLanes<T>;
+  const int64_t stride = job.depth_stride;
+  int64_t index = job.first_index;
+  do {
+    Vec<T> right[kVectors];
+    RNN_UNROLL
+    for (int v = 0; v < kVectors; ++v) right[v] = load(panel + v * kLanes<T>);
+    RNN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Vec<T> element = splat(rows[r][index]);
+      RNN_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] += element * right[v];
+    }
+    index += stride;
+    panel += kVectors * kLanes<T>;
+  } while (panel != panel_end);
+
+  const int64_t column = job.column;
+  const T* const shared_addend = job.addend;
+  const auto finish = [&](auto last_extent) RNN_INLINE_LAMBDA {
+    constexpr int kLast = (kVectors - 1) * kLanes<T>;
+    RNN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      T* out = result[r] + column;
+      const T* addend = shared_addend ? shared_addend : out;
+      RNN_UNROLL
+      for (int v = 0; v < kVectors - 1; ++v) {
+        store(out + v * kLanes<T>, sums[r][v] + load(addend + v * kLanes<T>));
+      }
+      store(out + kLast, sums[r][kVectors - 1] + load(addend + kLast, last_extent), last_extent);
+    }
+  };
+  if (job.last_lanes == kLanes<T>) {
+    finish(Whole{});
+  } else {
+    finish(Part{job.last_lanes});
+  }
+}
+
+template <class T>
+using TileFunction = void (*)(const TileColumn<T>&, const T* const*, T* const*);
+
+template <class T, size_t... kIndex>
+constexpr auto make_tile_table(std::index_sequence<kIndex...>) {
+  constexpr auto vectors = [](size_t index) { return static_cast<int>(index / kMostTileRows + 1); };
+  return std::array<TileFunction<T>, sizeof...(kIndex)>{
+      multiply_tile<T, std::min<int>(kIndex % kMostTileRows + 1, tile_rows(vectors(kIndex))),
+                    vectors(kIndex)>...};
+}
+
+// Indexed by (vectors - 1) * kMostTileRows + (rows - 1).
+template <class T>
+inline constexpr auto kTiles =
+    make_tile_table<T>(std::make_index_sequence<kMostTileRows * kMostTileVectors>{});
+
+// Multiplies by one panel, which holds `columns` of B.
+template <class T>
+RNN_INLINE void multiply_panel(const LeftRows<T>& left, const T* panel, int64_t depth,
+                               Range columns, const ResultRows<T>& result) {
+  alignas(kCacheLine) static constexpr T kZeros[kMostTileVectors * kLanes<T>] = {};
+  // Every tile reads the same stretch of the panel before any moves on, so that it stays in L1.
+  constexpr int64_t kStretchVectors = (32 << 10) / RNN_VECTOR_BYTES;
+
+  const int vectors = static_cast<int>(ceil_div(columns.size(), kLanes<T>));
+  const TileFunction<T>* functions = &kTiles<T>[(vectors - 1) * kMostTileRows];
+  const EvenSplit tiles = EvenSplit::at_most(left.count, tile_rows(vectors));
+  const EvenSplit stretches = EvenSplit::at_most(depth, kStretchVectors / vectors);
+  const T* first_addend = result.bias ? result.bias + columns.begin : kZeros;
+
+  for (int64_t s = 0; s < stretches.parts(); ++s) {
+    const Range stretch = stretches[s];
+    const TileColumn<T> job{panel + stretch.begin * vectors * kLanes<T>,
+                            stretch.size(),
+                            stretch.begin * left.depth_stride,
+                            left.depth_stride,
+                            columns.begin,
+                            static_cast<int>(columns.size() - (vectors - 1) * kLanes<T>),
+                            s || result.accumulate ? nullptr : first_addend};
+    for (int64_t i = 0; i < tiles.parts(); ++i) {
+      const Range rows = tiles[i];
+      functions[rows.size() - 1](job, left.rows + rows.begin, result.rows + rows.begin);
+    }
+  }
+}
+
+// How the columns of B are cut into panels.
+template <class T>
+class PanelLayout {
+ public:
+  PanelLayout(int64_t width, int64_t usual_rows)
+      : width_(width),
+        vectors_(EvenSplit::at_most(ceil_div(width, kLanes<T>), tile_vectors_for(usual_rows))) {}
+
+  int64_t count() const { return vectors_.parts(); }
+  Range columns(int64_t panel) const {
+    return {vectors_[panel].begin * kLanes<T>, std::min(vectors_[panel].end * kLanes<T>, width_)};
+  }
+
+ private:
+  int64_t width_;
+  EvenSplit vectors_;
+};
+
+// A B whose rows are rows in memory.
+template <class T>
+class PackedRows {
+ public:
+  PackedRows(Carver& memory, int64_t most_depth, int64_t width, int64_t usual_rows)
+      : layout_(width, usual_rows),
+        data_(memory.take<T>(most_depth * round_up(width, kLanes<T>))) {}
+
+  // row_at(k) gives row k of B.
+  template <class RowAt>
+  void pack(int64_t depth, RowAt row_at) {
+    depth_ = depth;
+    for (int64_t k = 0; k < depth; ++k) {
+      const T* row = row_at(k);
+      for (int64_t p = 0; p < layout_.count(); ++p) {
+        const Range columns = layout_.columns(p);
+        T* to = data_ + columns.begin * depth + k * round_up(columns.size(), kLanes<T>);
+        for_each_vector<T>(columns.size(), [&](int64_t i, auto extent) RNN_INLINE_LAMBDA {
+          store(to + i, load(row + columns.begin + i, extent));
+        });
+      }
+    }
+  }
+
+  void multiply(const LeftRows<T>& left, const ResultRows<T>& result) {
+    backwards_ = !backwards_;  // start with the panels that are still in cache
+    for (int64_t i = 0; i < layout_.count(); ++i) {
+      const Range columns = layout_.columns(backwards_ ? layout_.count() - 1 - i : i);
+      multiply_panel(left, data_ + columns.begin * depth_, depth_, columns, result);
+    }
+  }
+
+ private:
+  PanelLayout<T> layout_;
+  T* data_;
+  int64_t depth_ = 0;
+  bool backwards_ = false;
+};
+
+// Scratch rows, with the list of pointers that the products take.
+template <class T>
+class RowBuffer {
+ public:
+  // An odd number of cache lines per row spreads a column over all the cache's sets.
+  RowBuffer(Carver& storage, Carver& own, int64_t rows, int64_t width)
+      : stride_((ceil_div(width * sizeof(T), kCacheLine) | 1) * kCacheLine / sizeof(T)),
+        data_(storage.take<T>(rows * stride_)),
+        rows_(own.take<T*>(rows)) {
+    for (int64_t i = 0; rows_ && i < rows; ++i) rows_[i] = data_ + i * stride_;
+  }
+
+  T* operator[](int64_t row) const { return data_ + row * stride_; }
+  T* const* rows(int64_t first = 0) const { return rows_ + first; }
+  int64_t stride() const { return stride_; }
+
+ private:
+  int64_t stride_;
+  T* data_;
+  T** rows_;
+};
+
+}  // namespace cudnnrnn::cpu::RNN_TARGET

@@ -1,0 +1,191 @@
+// Vectors, on the compiler's vector extension. Only partial loads and stores, minimum and maximum
+// are written per instruction set.
+#pragma once
+
+namespace cudnnrnn::cpu::RNN_TARGET {
+
+template <class T>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(RNN_VECTOR_BYTES)));
+};
+template <class T>
+using Vec = typename VectorOf<T>::type;
+template <class V>
+using Scalar = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
+template <class T>
+inline constexpr int kLanes = RNN_VECTOR_BYTES / sizeof(T);
+
+template <class T>
+RNN_INLINE Vec<T> splat(T value) {
+  return value - Vec<T>{};
+}
+
+// How much of a vector lies inside a row.
+struct Whole {};
+struct Part {
+  int lanes;
+};
+
+template <class T>
+RNN_INLINE int lanes_in(Whole) {
+  return kLanes<T>;
+}
+template <class T>
+RNN_INLINE int lanes_in(Part part) {
+  return part.lanes;
+}
+
+template <class T>
+RNN_INLINE Vec<T> load(const T* from, Whole = {}) {
+  typedef Vec<T> Unaligned __attribute__((aligned(alignof(T))));
+  return *reinterpret_cast<const Unaligned*>(from);
+}
+
+template <class T>
+RNN_INLINE void store(T* to, Vec<T> value, Whole = {}) {
+  typedef Vec<T> Unaligned __attribute__((aligned(alignof(T))));
+  *reinterpret_cast<Unaligned*>(to) = value;
+}
+
+// Partial loads fill the other lanes with zeros. at_least and at_most pass a NaN in x through.
+#if RNN_VECTOR_BYTES == 64
+
+RNN_INLINE __mmask16 mask(Part part) { return static_cast<__mmask16>((1u << part.lanes) - 1); }
+RNN_INLINE Vec<float> load(const float* from, Part p) {
+  return _mm512_maskz_loadu_ps(mask(p), from);
+}
+RNN_INLINE Vec<double> load(const double* from, Part p) {
+  return _mm512_maskz_loadu_pd(mask(p), from);
+}
+RNN_INLINE void store(float* to, Vec<float> v, Part p) { _mm512_mask_storeu_ps(to, mask(p), v); }
+RNN_INLINE void store(double* to, Vec<double> v, Part p) { _mm512_mask_storeu_pd(to, mask(p), v); }
+// The masked forms, because GCC 12 warns about its own definition of the plain ones.
+RNN_INLINE Vec<float> at_least(Vec<float> x, float low) {
+  return _mm512_maskz_max_ps(0xFFFF, splat(low), x);
+}
+RNN_INLINE Vec<float> at_most(Vec<float> x, float high) {
+  return _mm512_maskz_min_ps(0xFFFF, splat(high), x);
+}
+
+#elif RNN_VECTOR_BYTES == 32
+
+RNN_INLINE __m256i mask(int words) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(words), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+RNN_INLINE Vec<float> load(const float* from, Part p) {
+  return _mm256_maskload_ps(from, mask(p.lanes));
+}
+RNN_INLINE Vec<double> load(const double* from, Part p) {
+  return _mm256_maskload_pd(from, mask(2 * p.lanes));
+}
+RNN_INLINE void store(float* to, Vec<float> v, Part p) {
+  _mm256_maskstore_ps(to, mask(p.lanes), v);
+}
+RNN_INLINE void store(double* to, Vec<double> v, Part p) {
+  _mm256_maskstore_pd(to, mask(2 * p.lanes), v);
+}
+RNN_INLINE Vec<float> at_least(Vec<float> x, float low) { return _mm256_max_ps(splat(low), x); }
+RNN_INLINE Vec<float> at_most(Vec<float> x, float high) { return _mm256_min_ps(splat(high), x); }
+
+#else
+
+template <class T>
+RNN_INLINE Vec<T> load(const T* from, Part part) {
+  Vec<T> value{};
+  RNN_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i) {
+    if (i < part.lanes) value[i] = from[i];
+  }
+  return value;
+}
+
+template <class T>
+RNN_INLINE void store(T* to, Vec<T> value, Part part) {
+  RNN_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i) {
+    if (i < part.lanes) to[i] = value[i];
+  }
+}
+
+#endif
+
+template <class V>
+RNN_INLINE V at_least(V x, Scalar<V> low) {
+  return splat(low) > x ? splat(low) : x;
+}
+
+template <class V>
+RNN_INLINE V at_most(V x, Scalar<V> high) {
+  return splat(high) < x ? splat(high) : x;
+}
+
+// Calls visit(offset, extent) for each vector of a row, where extent is a Whole or a Part.
+template <class T, class Visit>
+RNN_INLINE void for_each_vector(int64_t width, Visit visit) {
+  int64_t offset = 0;
+  for (; offset + kLanes<T> <= width; offset += kLanes<T>) visit(offset, Whole{});
+  if (offset < width) visit(offset, Part{static_cast<int>(width - offset)});
+}
+
+template <class T>
+RNN_INLINE void copy_row(const T* from, int64_t width, T* to) {
+  for_each_vector<T>(width, [&](int64_t i, auto extent) RNN_INLINE_LAMBDA {
+    store(to + i, load(from + i, extent), extent);
+  });
+}
+
+template <class T>
+RNN_INLINE void add_rows(const T* a, const T* b, int64_t width, T* sum) {
+  for_each_vector<T>(width, [&](int64_t i, auto extent) RNN_INLINE_LAMBDA {
+    store(sum + i, load(a + i, extent) + load(b + i, extent), extent);
+  });
+}
+
+template <int kFirst, class V, size_t... kLane>
+RNN_INLINE V interleave(V a, V b, std::index_sequence<kLane...>) {
+  constexpr int kCount = sizeof...(kLane);
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kCount)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){(kFirst + kLane / 2 + kLane % 2 * kCount)...});
+#endif
+}
+
+// a[0], b[0], a[1], b[1], ... from the lower (0) or upper (1) halves.
+template <int kHalf, class V>
+RNN_INLINE V zip(V a, V b) {
+  constexpr int kCount = kLanes<Scalar<V>>;
+  return interleave<kHalf * kCount / 2>(a, b, std::make_index_sequence<kCount>{});
+}
+
+template <class V, int kCount>
+RNN_INLINE void transpose(V (&rows)[kCount]) {
+  RNN_UNROLL
+  for (int round = 0; round < __builtin_ctz(kCount); ++round) {
+    V zipped[kCount];
+    RNN_UNROLL
+    for (int i = 0; i < kCount / 2; ++i) {
+      zipped[2 * i] = zip<0>(rows[i], rows[i + kCount / 2]);
+      zipped[2 * i + 1] = zip<1>(rows[i], rows[i + kCount / 2]);
+    }
+    RNN_UNROLL
+    for (int i = 0; i < kCount; ++i) rows[i] = zipped[i];
+  }
+}
+
+// Lane i of the result is the sum of rows[i].
+template <class V, int kCount>
+RNN_INLINE V sum_each(const V (&rows)[kCount]) {
+  if constexpr (kCount == 1) {
+    return rows[0];
+  } else {
+    V folded[kCount / 2];
+    RNN_UNROLL
+    for (int i = 0; i < kCount / 2; ++i) {
+      folded[i] = zip<0>(rows[i], rows[i + kCount / 2]) + zip<1>(rows[i], rows[i + kCount / 2]);
+    }
+    return sum_each(folded);
+  }
+}
+
+}  // namespace cudnnrnn::cpu::RNN_TARGET

@@ -1,0 +1,136 @@
+#include "plan.h"
+
+#include <unistd.h>
+
+#include <atomic>
+
+#include "threads.h"
+
+namespace cudnnrnn::cpu {
+namespace {
+
+std::atomic<int64_t> forced_team{0}, forced_block_tokens{0};
+
+// Rough costs in cycles. They only have to rank splits, not predict times.
+constexpr double kLaunchCycles = 6000;
+constexpr double kBarrierCycles = 700;
+constexpr double kCellCyclesPerVector = 15;  // for each gate
+constexpr double kNearBytesPerCycle = 48;    // from the core's own L2
+constexpr double kFarBytesPerCycle = 20;     // from a shared cache
+constexpr double kSharedBytesPerCycle = 6;   // just written by another core
+constexpr double kPackedBytesPerCycle = 8;
+
+double private_cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const long reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (reported > 0) return reported;
+#endif
+  return 1 << 20;
+}
+
+// The weights that one member of a team reads.
+struct WeightShare {
+  WeightShare(const Workload& work, int64_t team) {
+    const Model& model = work.model;
+    units = slice_of(model.hidden_size, team, 0).size();
+    const double row_bytes = units * work.element_bytes;
+    const int64_t inputs = std::max(model.input_size, model.layer_input_size(model.layers - 1));
+    input_bytes = row_bytes * model.info().gates * inputs;
+    recurrent_bytes = row_bytes * (model.info().gates * model.state_size() + model.proj_size);
+  }
+
+  double units, input_bytes, recurrent_bytes;
+};
+
+double estimated_cycles(const Workload& work, const Split& split) {
+  const Model& model = work.model;
+  const WeightShare share(work, split.team);
+  const double steps = work.schedule.steps(), batch = work.schedule.running(0);
+  const double tokens = work.schedule.tokens() / batch * ceil_div(batch, split.groups);
+  const double multiplied_bytes_per_cycle = 2.0 * work.vector_bytes;
+  const double weight_bytes = share.input_bytes + share.recurrent_bytes;
+
+  const bool cached = share.recurrent_bytes <= 0.8 * private_cache_bytes();
+  double cycles =
+      std::max(tokens * share.recurrent_bytes / multiplied_bytes_per_cycle,
+               steps * share.recurrent_bytes / (cached ? kNearBytesPerCycle : kFarBytesPerCycle));
+  cycles +=
+      tokens * (share.input_bytes + work.backward * weight_bytes) / multiplied_bytes_per_cycle;
+  cycles += tokens * model.info().gates * kCellCyclesPerVector *
+            ceil_div(share.units * work.element_bytes, work.vector_bytes);
+  // Backward also writes each group's weight gradients, and then adds the groups up.
+  const double weight_sweeps = work.backward ? 2 + (split.groups > 1) : std::min(tokens / 4, 1.0);
+  cycles += weight_sweeps * weight_bytes / kPackedBytesPerCycle;
+  if (split.team > 1) {
+    const double exchanged = (work.backward ? model.info().gates : 1) *
+                             (model.hidden_size - share.units) * work.element_bytes;
+    cycles += steps * kBarrierCycles * (model.proj_size ? 2 : 1);
+    cycles += tokens * exchanged / kSharedBytesPerCycle;
+  }
+  return cycles * model.passes() / split.directions + (split.threads() > 1 ? kLaunchCycles : 0);
+}
+
+int64_t largest_team(const Workload& work) { return ceil_div(work.model.hidden_size, kSliceGrain); }
+
+Split cheapest_split(const Workload& work, int64_t threads) {
+  Split best;
+  double best_cycles = estimated_cycles(work, best);
+  for (int64_t directions = std::min(work.model.directions, threads); directions; --directions) {
+    const int64_t available = threads / directions;
+    for (int64_t team = 1; team <= std::min(available, largest_team(work)); ++team) {
+      const Split split{directions, std::min(available / team, work.schedule.running(0)), team};
+      const double cycles = estimated_cycles(work, split);
+      if (cycles < best_cycles) best = split, best_cycles = cycles;
+    }
+  }
+  return best;
+}
+
+Split forced_split(const Workload& work, int64_t threads) {
+  Split split;
+  split.team = std::min({forced_team.load(), threads, largest_team(work)});
+  split.directions = std::min(work.model.directions, threads / split.team);
+  split.groups = std::min(threads / split.threads(), work.schedule.running(0));
+  return split;
+}
+
+// Small blocks keep the gates in cache. Weights that do not fit there are fetched anew for every
+// block, which calls for large ones.
+int64_t preferred_block_tokens(const Workload& work, int64_t team) {
+  const WeightShare share(work, team);
+  const bool cached = share.input_bytes + share.recurrent_bytes <= 0.6 * private_cache_bytes();
+  if (work.backward) return cached ? 128 : 256;
+  return cached ? 48 : 192;
+}
+
+}  // namespace
+
+Plan make_plan(const Workload& work, int64_t threads) {
+  const Schedule& schedule = work.schedule;
+  const bool forced = forced_team > 0;
+  Plan plan;
+  plan.split = forced ? forced_split(work, threads) : cheapest_split(work, usable_threads(threads));
+  plan.groups = schedule.balanced_groups(plan.split.groups);
+
+  int64_t group_slots = 0;
+  plan.group_tokens = 0;
+  for (const Range& group : plan.groups) {
+    int64_t tokens = 0;
+    for (int64_t slot = group.begin; slot < group.end; ++slot) tokens += schedule.length(slot);
+    plan.group_tokens = std::max(plan.group_tokens, tokens);
+    group_slots = std::max(group_slots, group.size());
+  }
+  const int64_t block =
+      forced ? forced_block_tokens.load() : preferred_block_tokens(work, plan.split.team);
+  plan.chunk_slots = EvenSplit::at_most(group_slots, block)[0].size();
+  const int64_t block_steps = (block + plan.chunk_slots / 2) / plan.chunk_slots;
+  plan.block_tokens = std::min(block_steps * plan.chunk_slots, plan.group_tokens);
+  return plan;
+}
+
+void force_plan(int64_t team, int64_t block_tokens) {
+  forced_block_tokens = std::max<int64_t>(block_tokens, 1);
+  forced_team = team;
+}
+
+}  // namespace cudnnrnn::cpu

@@ -1,0 +1,44 @@
+// How one call is divided among threads and cut into cache-sized blocks.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "../model.h"
+#include "schedule.h"
+
+namespace cudnnrnn::cpu {
+
+// Three ways to divide a layer, which multiply.
+struct Split {
+  int64_t directions = 1;  // run side by side; they share nothing
+  int64_t groups = 1;      // of sequences; each reads all the weights, and none waits for another
+  int64_t team = 1;        // threads that divide a group's hidden units and meet after every step
+
+  int64_t teams() const { return directions * groups; }
+  int64_t threads() const { return teams() * team; }
+};
+
+struct Plan {
+  Split split;
+  std::vector<Range> groups;  // the slots of each
+  int64_t group_tokens;       // in the largest group
+  int64_t chunk_slots;        // a group takes this many slots through time at once
+  int64_t block_tokens;       // products that need no recurrence cover this many tokens at once
+};
+
+struct Workload {
+  const Model& model;
+  const Schedule& schedule;
+  int64_t element_bytes;
+  int64_t vector_bytes;
+  bool backward;
+};
+
+Plan make_plan(const Workload& work, int64_t threads);
+
+// For tests, whose problems are too small for the planner ever to divide them. Each value is an
+// upper bound that replaces the planner's choice; a team of 0 gives the choice back.
+void force_plan(int64_t team, int64_t block_tokens);
+
+}  // namespace cudnnrnn::cpu

@@ -1,0 +1,48 @@
+#include "target.h"
+
+#include <atomic>
+
+#include "../error.h"
+
+namespace cudnnrnn::cpu {
+namespace {
+
+std::atomic<const Target*> selected{nullptr};
+
+std::vector<const Target*> detect_targets() {
+  std::vector<const Target*> targets;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
+    targets.push_back(&kAvx512);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) targets.push_back(&kAvx2);
+#endif
+  targets.push_back(&kPortable);
+  return targets;
+}
+
+}  // namespace
+
+const std::vector<const Target*>& supported_targets() {
+  static const std::vector<const Target*> targets = detect_targets();
+  return targets;
+}
+
+const Target& current_target() {
+  const Target* target = selected;
+  return target ? *target : *supported_targets().front();
+}
+
+void select_target(const std::string& name) {
+  std::string names;
+  for (const Target* target : supported_targets()) {
+    if (name == target->name) {
+      selected = target;
+      return;
+    }
+    names += (names.empty() ? "" : ", ") + std::string(target->name);
+  }
+  fail("expected an instruction set that this processor has (", names, "), got '", name, "'");
+}
+
+}  // namespace cudnnrnn::cpu

@@ -1,0 +1,35 @@
+// The instruction sets that the kernels are compiled for, and the choice among them.
+#pragma once
+
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "pass.h"
+
+namespace cudnnrnn::cpu {
+
+struct Target {
+  const char* name;
+  int64_t vector_bytes;
+  CellKernels<float> (*float_kernels)(CellKind);
+  CellKernels<double> (*double_kernels)(CellKind);
+
+  template <class T>
+  CellKernels<T> kernels(CellKind cell) const {
+    if constexpr (std::is_same_v<T, float>) {
+      return float_kernels(cell);
+    } else {
+      return double_kernels(cell);
+    }
+  }
+};
+
+extern const Target kPortable, kAvx2, kAvx512;
+
+// Those this processor runs, fastest first.
+const std::vector<const Target*>& supported_targets();
+const Target& current_target();
+void select_target(const std::string& name);
+
+}  // namespace cudnnrnn::cpu

@@ -1,0 +1,15 @@
+#if defined(__x86_64__)
+#include "prelude.h"
+
+#define RNN_TARGET avx2
+#define RNN_VECTOR_BYTES 32
+#define RNN_REGISTERS 16
+
+RNN_BEGIN_TARGET("avx2,fma")
+#include "../kernels/table.h"
+RNN_END_TARGET
+
+namespace cudnnrnn::cpu {
+const Target kAvx2{"avx2", RNN_VECTOR_BYTES, avx2::kernels_for<float>, avx2::kernels_for<double>};
+}
+#endif

@@ -1,0 +1,39 @@
+"""Swaps torch.nn's layers for ours, and back.
+
+A layer changes class and stays the same object, so its parameters, hooks, ties and flags, and every
+reference to it, carry on.
+"""
+
+from typing import Any, TypeVar
+
+from torch import nn
+
+from .modules import GRU, LSTM, RNN
+
+Model = TypeVar("Model", bound=nn.Module)
+_OURS = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
+
+
+def _layers(model: nn.Module, classes: Any) -> dict[str, Any]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+    return {name: layer for name, layer in model.named_modules() if type(layer) in classes}
+
+
+def convert(model: Model) -> Model:
+    """Turns each nn.LSTM, nn.GRU and nn.RNN into ours, in place. Subclasses are left alone."""
+    for layer in _layers(model, _OURS).values():
+        layer.__class__ = _OURS[type(layer)]
+        layer.__dict__.pop("_flat_weights", None)
+        layer._flat_weight_refs = []
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Undoes `convert`. Changes nothing if any layer has an option that torch.nn lacks."""
+    layers = _layers(model, _OURS.values())
+    for name, layer in layers.items():
+        layer._check_revertible(f"revert {name or 'the layer'}")
+    for layer in layers.values():
+        layer._become_torch_class()
+    return model

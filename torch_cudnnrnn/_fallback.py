@@ -1,0 +1,30 @@
+"""Running a call without a native back end."""
+
+import torch
+from torch import Tensor
+
+from ._call import Call, initial_states
+from ._native import ops
+from ._reference import reference
+
+
+def checked_reference(call: Call) -> list[Tensor]:
+    if not torch.compiler.is_compiling():
+        ops.check.default(*call)
+    return reference(call)
+
+
+def without_back_end(call: Call) -> list[Tensor]:
+    """Torch's own kernels where they can express the call, else the reference."""
+    extras = (call.lengths, call.resets, call.clip_min)
+    if call.skip_input or call.input.is_complex() or any(extra is not None for extra in extras):
+        return checked_reference(call)
+    if not torch.compiler.is_compiling():
+        ops.check.default(*call)
+    states = initial_states(call)
+    hx = states if call.cell == "lstm" else states[0]
+    options = (call.bias, call.num_layers, 0.0, torch.is_grad_enabled(), call.bidirectional)
+    kernel = getattr(torch, call.cell)
+    if call.batch_sizes is None:
+        return list(kernel(call.input, hx, call.weights, *options, False))
+    return list(kernel(call.input, call.batch_sizes, hx, call.weights, *options))

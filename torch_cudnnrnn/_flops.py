@@ -1,0 +1,34 @@
+"""Lets torch's FlopCounterMode count the layer: two per multiply-add in the matrix products."""
+
+import math
+from typing import Any
+
+from torch.utils.flop_counter import register_flop_formula
+
+from ._call import CALL_LENGTH, Call, directions, named_weights, split_backward
+from ._native import ops
+
+# The formulas are given each tensor's shape in its place, so padding counts as work.
+
+
+def _products(call: Any, passes: list[Any]) -> int:
+    matrices = [shape for named in passes for shape in named.values() if len(shape) == 2]
+    return int(2 * math.prod(call.input[:-1]) * sum(math.prod(shape) for shape in matrices))
+
+
+@register_flop_formula([ops.rnn, ops.rnn_forward])
+def _forward_flops(*arguments: Any, **_: Any) -> int:
+    call = Call(*arguments[:CALL_LENGTH])
+    return _products(call, named_weights(call))
+
+
+@register_flop_formula(ops.rnn_backward)
+def _backward_flops(*arguments: Any, **_: Any) -> int:
+    call, backward, _host_reserved = split_backward(arguments)
+    passes = named_weights(call)
+    flops = _products(call, passes) * (2 if backward.wants_weights else 1)
+    if not backward.wants_input and not call.skip_input:
+        flops -= _products(
+            call, [{"weight_ih": p["weight_ih"]} for p in passes[: directions(call)]]
+        )
+    return flops

@@ -1,0 +1,96 @@
+"""Brings the modules' kinds of input into the operator's form, and results back into theirs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from ._stack import as_step_tensor
+
+
+def state_list(hx: Any, count: int) -> list[Tensor]:
+    if hx is None:
+        return []
+    if count == 1:
+        if not isinstance(hx, Tensor):
+            raise TypeError(f"hx: expected a tensor, got {_describe(hx)}")
+        return [hx]
+    if isinstance(hx, (tuple, list)) and len(hx) == 2:
+        h, c = hx
+        if isinstance(h, Tensor) and isinstance(c, Tensor):
+            return [h, c]
+    raise TypeError(f"hx: expected a pair of tensors (h_0, c_0), got {_describe(hx)}")
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, (tuple, list)):
+        return f"a {type(value).__name__} of ({', '.join(type(v).__name__ for v in value)})"
+    return f"one {type(value).__name__}"
+
+
+def check_state_rank(states: list[Tensor], rank: int) -> None:
+    for state in states:
+        if state.dim() != rank:
+            raise RuntimeError(
+                f"For {'batched 3-D' if rank == 3 else 'unbatched 2-D'} input, hx should also be "
+                f"{rank}-D but got {state.dim()}-D tensor"
+            )
+
+
+def time_major_resets(resets: Any, input: Tensor, batch_first: bool) -> Tensor:
+    resets = as_step_tensor("resets", resets, input)
+    if not torch.jit.is_tracing() and resets.shape != input.shape[:-1]:
+        raise RuntimeError(
+            f"resets: expected shape {list(input.shape[:-1])}, the input's without its last "
+            f"dimension, got {list(resets.shape)}"
+        )
+    if input.dim() == 2:
+        return resets.unsqueeze(1)
+    return resets.t() if batch_first else resets
+
+
+def packed_resets(resets: Any, input: PackedSequence) -> Tensor:
+    if not isinstance(resets, PackedSequence):
+        return as_step_tensor("resets", resets, input.data)
+    if not torch.compiler.is_compiling():
+        for ours, theirs in (
+            (resets.batch_sizes, input.batch_sizes),
+            (_order(resets), _order(input)),
+        ):
+            if ours.tolist() != theirs.tolist():
+                raise RuntimeError(
+                    "resets: expected it packed with the input's lengths and order, "
+                    f"got {ours.tolist()} where the input has {theirs.tolist()}"
+                )
+    return as_step_tensor("resets", resets.data, input.data)
+
+
+def _order(packed: PackedSequence) -> Tensor:
+    order = packed.sorted_indices
+    return torch.arange(int(packed.batch_sizes[0])) if order is None else order
+
+
+def packed_batch(input: PackedSequence) -> int:
+    if input.sorted_indices is not None:
+        return input.sorted_indices.shape[0]
+    sizes, rows = input.batch_sizes, input.data.shape[0]
+    if sizes.dim() != 1 or sizes.shape[0] == 0:
+        raise RuntimeError(
+            f"batch_sizes: expected one entry per step, got shape {list(sizes.shape)}"
+        )
+    batch = int(sizes[0])
+    if not torch.compiler.is_compiling() and not 1 <= batch <= rows:
+        raise RuntimeError(f"batch_sizes[0]: expected an integer from 1 to {rows}, got {batch}")
+    return batch
+
+
+def reorder(states: list[Tensor], order: Tensor | None) -> list[Tensor]:
+    if order is None:
+        return states
+    for state in states:
+        if state.shape[1] != order.shape[0]:
+            raise RuntimeError(
+                f"hx: expected a batch of {order.shape[0]}, got shape {list(state.shape)}"
+            )
+    return [state.index_select(1, order) for state in states]

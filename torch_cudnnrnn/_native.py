@@ -1,0 +1,41 @@
+"""Loads the main library, which defines the operators and holds the CPU engine."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_PACKAGE = Path(__file__).resolve().parent
+
+
+def library_path(name: str) -> Path:
+    return _PACKAGE / f"{name}.abi3.so"
+
+
+def build_record() -> dict[str, Any]:
+    """The torch version of the build, whether it made the cuDNN back end, and why."""
+    record: dict[str, Any] = json.loads((_PACKAGE / "_build.json").read_text())
+    return record
+
+
+if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 11):
+    raise ImportError(
+        f"torch_cudnnrnn needs torch 2.11 or later, but this is {torch.__version__}. "
+        "Run: pip install --upgrade 'torch>=2.11'"
+    )
+if not library_path("_C").exists():
+    raise ImportError(
+        f"torch_cudnnrnn in {_PACKAGE} has not been compiled. In a checkout, run `make build`; "
+        "if you installed it with pip, start Python outside the checkout."
+    )
+torch.ops.load_library(str(library_path("_C")))
+
+ops = torch.ops.torch_cudnnrnn
+library = torch.library.Library("torch_cudnnrnn", "FRAGMENT")
+
+try:
+    ops.cpu_targets(os.environ.get("TORCH_CUDNNRNN_ISA") or None)
+except RuntimeError as error:
+    raise ImportError(f"TORCH_CUDNNRNN_ISA: {error}") from None

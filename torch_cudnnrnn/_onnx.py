@@ -1,0 +1,114 @@
+"""Writes a call as ONNX's own LSTM, GRU and RNN nodes, one per layer, for both exporters."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._call import Call, directions, layer_by_layer, named_weights
+from ._cells import CELLS
+from ._native import ops
+
+# The node, and where each of its gates lies in torch's order.
+_NODES = {
+    "lstm": ("LSTM", (0, 3, 1, 2)),
+    "gru": ("GRU", (1, 0, 2)),
+    "rnn_tanh": ("RNN", (0,)),
+    "rnn_relu": ("RNN", (0,)),
+}
+
+
+def as_onnx_nodes(call: Call) -> list[Tensor]:
+    lacking = {
+        "proj_size": call.proj_size > 0,
+        "cell_clip": call.clip_min is not None,
+        "resets": call.resets is not None,
+        "PackedSequence input (pass lengths= instead)": call.batch_sizes is not None,
+    }
+    for option, used in lacking.items():
+        if used:
+            raise ValueError(f"ONNX's recurrent operators cannot express {option}")
+    return layer_by_layer(call, _layer)
+
+
+def _node_weights(call: Call) -> list[Tensor | None]:
+    """The node's W, R and B."""
+    order, hidden, passes = _NODES[call.cell][1], call.hidden_size, named_weights(call)
+
+    def stacked(role: str) -> Tensor:
+        return torch.stack(
+            [torch.cat([p[role][g * hidden : (g + 1) * hidden] for g in order]) for p in passes]
+        )
+
+    if call.skip_input:
+        identity = torch.eye(hidden, dtype=call.input.dtype, device=call.input.device)
+        input_matrix = identity.repeat(directions(call), len(order), 1)
+    else:
+        input_matrix = stacked("weight_ih")
+    bias = torch.cat([stacked("bias_ih"), stacked("bias_hh")], 1) if call.bias else None
+    return [input_matrix, stacked("weight_hh"), bias]
+
+
+def _attributes(call: Call) -> dict[str, Any]:
+    attributes: dict[str, Any] = {
+        "hidden_size": int(call.hidden_size),
+        "direction": "bidirectional" if call.bidirectional else "forward",
+    }
+    if call.cell == "gru":
+        attributes["linear_before_reset"] = 1
+    elif call.cell != "lstm":
+        attributes["activations"] = [call.cell.removeprefix("rnn_").title()] * directions(call)
+    return attributes
+
+
+class _TracedNode(torch.autograd.Function):
+    """One node for the TorchScript exporter, which runs the model as it traces."""
+
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Any], *_: Any) -> Any:
+        return compute()
+
+    @staticmethod
+    def symbolic(graph: Any, _: Any, cell: str, attributes: Callable[[], Any], *inputs: Any) -> Any:
+        def absent() -> Any:
+            value = graph.op("prim::Constant")
+            value.setType(torch.OptionalType.ofTensor())
+            return value
+
+        typed = {f"{k}_{'i' if isinstance(v, int) else 's'}": v for k, v in attributes().items()}
+        values = [absent() if value is None else value for value in inputs]
+        return graph.op(_NODES[cell][0], *values, outputs=1 + CELLS[cell].states, **typed)
+
+
+def _node(call: Call, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+    """The node's Y, which is [steps, directions, batch, hidden], and its final states."""
+    attributes, count = _attributes(call), directions(call)
+
+    def compute() -> tuple[Tensor, ...]:
+        output, *finals = ops.rnn.default(*call)
+        return output.unflatten(2, (count, -1)).transpose(1, 2).contiguous(), *finals
+
+    if torch.jit.is_tracing():
+        return tuple(_TracedNode.apply(compute, call.cell, lambda: attributes, *inputs))
+    steps, batch = call.input.shape[:2]
+    state = (count, batch, call.hidden_size)
+    shapes = [(steps, *state), *[state] * CELLS[call.cell].states]
+    return torch.onnx.ops.symbolic_multi_out(
+        _NODES[call.cell][0],
+        inputs,
+        attributes,
+        dtypes=[call.input.dtype] * len(shapes),
+        shapes=shapes,
+    )
+
+
+def _layer(call: Call) -> list[Tensor]:
+    lengths = None if call.lengths is None else call.lengths.to(call.input.device, torch.int32)
+    output, *finals = _node(call, [call.input, *_node_weights(call), lengths, *call.states])
+    if lengths is not None:
+        # ONNX leaves the final state of an empty sequence undefined.
+        started = (lengths > 0)[:, None]
+        initial = call.states or [output.new_zeros(())] * len(finals)
+        finals = [torch.where(started, new, old) for new, old in zip(finals, initial, strict=True)]
+    return [output.transpose(1, 2).flatten(2) if call.bidirectional else output.squeeze(1), *finals]

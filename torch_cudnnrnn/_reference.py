@@ -1,0 +1,129 @@
+"""The `rnn` operator in plain PyTorch.
+
+Slow, but differentiable to any order and in forward mode, on any device. It takes over wherever
+the native kernels cannot serve, and the tests hold them against it.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ._call import (
+    Call,
+    batch_size,
+    differentiable,
+    initial_states,
+    layer_by_layer,
+    map_differentiable,
+    named_weights,
+    replace,
+    with_differentiable,
+)
+from ._cells import CELLS
+
+
+def reference(call: Call) -> list[Tensor]:
+    dtype = call.input.dtype
+    if dtype in (torch.float16, torch.bfloat16):
+        with torch.autocast(call.input.device.type, enabled=False):
+            return [
+                result.to(dtype) for result in reference(map_differentiable(call, Tensor.float))
+            ]
+    if call.batch_sizes is not None:
+        return _packed(call, call.batch_sizes)
+    return layer_by_layer(call, _layer)
+
+
+def reference_gradients(call: Call, grads: Sequence[Tensor | None]) -> list[Tensor]:
+    """The gradients of all of differentiable(call), given those of the results."""
+    # Saved tensors may still be wrapped for a torch.func level that has ended, which vjp
+    # refuses. Any operator unwraps them.
+    inputs = [tensor.view_as(tensor) for tensor in differentiable(call)]
+    results, pull_back = torch.func.vjp(
+        lambda *tensors: reference(with_differentiable(call, tensors)), *inputs
+    )[:2]
+    given = zip(results, grads, strict=False)
+    return list(pull_back([torch.zeros_like(r) if grad is None else grad for r, grad in given]))
+
+
+def _packed(call: Call, batch_sizes: Tensor) -> list[Tensor]:
+    device = call.input.device
+    running = batch_sizes.to(device, torch.int64)
+    ends = running.cumsum(0)
+    slots = torch.arange(batch_size(call), device=device)
+    rows = torch.arange(call.input.shape[0], device=device)
+    # Padding reads some real row; the lengths keep it from reaching anything.
+    source = ((ends - running)[:, None] + slots).clamp(max=call.input.shape[0] - 1)
+    output, *finals = reference(
+        replace(
+            call,
+            input=call.input[source],
+            batch_sizes=None,
+            lengths=(slots < running[:, None]).sum(0),
+            resets=None if call.resets is None else call.resets.to(device)[source],
+        )
+    )
+    step = torch.searchsorted(ends, rows, right=True)
+    return [output[step, rows - (ends - running)[step]], *finals]
+
+
+def _layer(call: Call) -> list[Tensor]:
+    states = initial_states(call)
+    runs = [
+        _direction(call, weights, [state[index] for state in states], reverse=index == 1)
+        for index, weights in enumerate(named_weights(call))
+    ]
+    outputs, *finals = zip(*runs, strict=True)
+    return [torch.cat(outputs, -1), *[torch.stack(parts) for parts in finals]]
+
+
+def _masks(call: Call, reverse: bool) -> tuple[Tensor | None, Tensor | None]:
+    """Where a step is inside its sequence, and where it starts from zero state."""
+    device, inside, anew = call.input.device, None, None
+    if call.lengths is not None:
+        steps = torch.arange(call.input.shape[0], device=device)
+        inside = (steps[:, None] < call.lengths.to(device, torch.int64))[..., None]
+    if call.resets is not None:
+        anew = (call.resets.to(device) != 0)[..., None]
+        if inside is not None:
+            anew = anew & inside
+        if reverse:
+            anew = torch.cat([anew[1:], torch.zeros_like(anew[:1])])
+    return inside, anew
+
+
+def _direction(
+    call: Call, weights: dict[str, Tensor], states: list[Tensor], reverse: bool
+) -> list[Tensor]:
+    def clip(memory: Tensor) -> Tensor:
+        if call.clip_min is None or call.clip_max is None:
+            return memory
+        low, high = (memory.new_full((), bound) for bound in (call.clip_min, call.clip_max))
+        if call.clip_nan:
+            memory = torch.where(memory.isnan(), low, memory)
+        return torch.where(memory < low, low, torch.where(memory > high, high, memory))
+
+    cell = CELLS[call.cell]
+    inside, anew = _masks(call, reverse)
+    x = call.input if inside is None else torch.where(inside, call.input, 0)
+    if "weight_ih" in weights:
+        from_input = linear(x, weights["weight_ih"], weights.get("bias_ih"))
+    else:
+        from_input = torch.cat([x] * cell.gates, -1) + weights.get("bias_ih", 0)
+
+    steps = list(enumerate(from_input.unbind()))
+    outputs = []
+    for t, step_input in steps[::-1] if reverse else steps:
+        previous = states if anew is None else [torch.where(anew[t], 0, s) for s in states]
+        from_state = linear(previous[0], weights["weight_hh"], weights.get("bias_hh"))
+        new = cell.step(step_input, from_state, previous, clip)
+        if call.proj_size:
+            new[0] = linear(new[0], weights["weight_hr"])
+        if inside is not None:
+            new = [torch.where(inside[t], n, s) for n, s in zip(new, states, strict=True)]
+        states = new
+        outputs.append(new[0])
+    output = torch.stack(outputs[::-1] if reverse else outputs)
+    return [output if inside is None else torch.where(inside, output, 0), *states]
