@@ -26,7 +26,7 @@ def extension(name: str, sources: list[str], flags: list[str], link_flags: list[
         sources,
         depends=native_build.sources("csrc/**/*.h"),
         extra_compile_args={"cxx": native_build.compile_flags() + flags},
-        extra_link_args=link_flags,
+        extra_link_args=link_flags + native_build.sanitizer_flags(),
         py_limited_api=True,
     )
     return library
@@ -50,6 +50,7 @@ def cudnn_extensions() -> tuple[list[Extension], str]:
     return [library], "cuDNN's headers and library were found"
 
 
+os.environ["PATH"] = native_build.path_with_ninja()
 CUDNN_EXTENSIONS, CUDNN_REASON = cudnn_extensions()
 
 

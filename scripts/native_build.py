@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,7 +40,18 @@ def compile_flags() -> list[str]:
             "-Werror",
             f"-isystem{Path(torch.__file__).parent / 'include'}",
         ]
-    return flags
+    return flags + sanitizer_flags()
+
+
+def sanitizer_flags() -> list[str]:
+    if os.environ.get("TORCH_CUDNNRNN_SANITIZE") != "1":
+        return []
+    return ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", "-g1"]
+
+
+def path_with_ninja() -> str:
+    """A virtual environment's ninja is not on PATH unless the environment was activated."""
+    return os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
 
 
 def check_prerequisites() -> None:
@@ -66,7 +78,12 @@ class Cudnn:
     library: Path
 
     def compile_flags(self) -> list[str]:
-        return ["-DUSE_CUDA", *(f"-isystem{path}" for path in self.include_dirs)]
+        # cuDNN marks as deprecated the only call that can clip NaN.
+        return [
+            "-DUSE_CUDA",
+            "-Wno-deprecated-declarations",
+            *(f"-isystem{path}" for path in self.include_dirs),
+        ]
 
     def link_flags(self) -> list[str]:
         # No run path: at run time the library shares the cuDNN that torch has loaded.

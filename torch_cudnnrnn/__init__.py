@@ -1,6 +1,19 @@
 """Drop-in LSTM, GRU and RNN for PyTorch, on cuDNN and on a SIMD CPU engine."""
 
-from . import _flops  # noqa: F401
+from . import _cudnn, _flops, functional, interop  # noqa: F401  (the first two register themselves)
+from ._config import show_config
 from ._convert import convert, revert
 from ._version import __version__
 from .modules import GRU, LSTM, RNN
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "__version__",
+    "convert",
+    "functional",
+    "interop",
+    "revert",
+    "show_config",
+]

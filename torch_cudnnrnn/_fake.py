@@ -19,7 +19,7 @@ from ._call import (
 from ._cells import CELLS
 from ._native import library
 
-HOST_RESERVED_LENGTH = 3  # on cuDNN: whether the reserve is filled, the algorithm, the math type
+HOST_RESERVED_LENGTH = 4  # on cuDNN; see _cudnn.kernels.HostReserved
 
 
 def runs_on_cudnn(input: Tensor) -> bool:

@@ -1,11 +1,20 @@
 """Running a call without a native back end."""
 
+import functools
+import warnings
+
 import torch
 from torch import Tensor
 
 from ._call import Call, initial_states
 from ._native import ops
 from ._reference import reference
+
+
+@functools.cache
+def warn_off_cudnn(reason: str) -> None:
+    """Warns once for each reason."""
+    warnings.warn(f"torch_cudnnrnn is taking a slower path than cuDNN: {reason}", stacklevel=2)
 
 
 def checked_reference(call: Call) -> list[Tensor]:
@@ -16,6 +25,8 @@ def checked_reference(call: Call) -> list[Tensor]:
 
 def without_back_end(call: Call) -> list[Tensor]:
     """Torch's own kernels where they can express the call, else the reference."""
+    if call.input.is_cuda and call.input.is_complex() and not torch.compiler.is_compiling():
+        warn_off_cudnn("cuDNN has no complex dtypes")
     extras = (call.lengths, call.resets, call.clip_min)
     if call.skip_input or call.input.is_complex() or any(extra is not None for extra in extras):
         return checked_reference(call)

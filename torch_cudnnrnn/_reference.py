@@ -4,7 +4,7 @@ Slow, but differentiable to any order and in forward mode, on any device. It tak
 the native kernels cannot serve, and the tests hold them against it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ def reference(call: Call) -> list[Tensor]:
                 result.to(dtype) for result in reference(map_differentiable(call, Tensor.float))
             ]
     if call.batch_sizes is not None:
-        return _packed(call, call.batch_sizes)
+        return through_padding(call, call.batch_sizes, reference)
     return layer_by_layer(call, _layer)
 
 
@@ -48,7 +48,10 @@ def reference_gradients(call: Call, grads: Sequence[Tensor | None]) -> list[Tens
     return list(pull_back([torch.zeros_like(r) if grad is None else grad for r, grad in given]))
 
 
-def _packed(call: Call, batch_sizes: Tensor) -> list[Tensor]:
+def through_padding(
+    call: Call, batch_sizes: Tensor, run: Callable[[Call], list[Tensor]]
+) -> list[Tensor]:
+    """Runs a packed call as a padded one with lengths."""
     device = call.input.device
     running = batch_sizes.to(device, torch.int64)
     ends = running.cumsum(0)
@@ -56,7 +59,7 @@ def _packed(call: Call, batch_sizes: Tensor) -> list[Tensor]:
     rows = torch.arange(call.input.shape[0], device=device)
     # Padding reads some real row; the lengths keep it from reaching anything.
     source = ((ends - running)[:, None] + slots).clamp(max=call.input.shape[0] - 1)
-    output, *finals = reference(
+    output, *finals = run(
         replace(
             call,
             input=call.input[source],

@@ -1,0 +1,24 @@
+// All that ties the back end to CUDA. The tests replace device.cpp, to run the rest on host memory.
+#pragma once
+
+#include <cudnn.h>
+
+#include <memory>
+
+#include "../tensors.h"
+
+namespace cudnnrnn::cudnn {
+
+// Makes a device current while it lives, and knows torch's current stream on it.
+struct DeviceScope {
+  explicit DeviceScope(Device device);
+
+  std::shared_ptr<void> guard;
+  cudaStream_t stream = nullptr;
+};
+
+// The kernels of cudnn_forward and cudnn_backward, which device.cpp registers.
+void forward_kernel(StableIValue* stack, uint64_t, uint64_t);
+void backward_kernel(StableIValue* stack, uint64_t, uint64_t);
+
+}  // namespace cudnnrnn::cudnn

@@ -1,0 +1,231 @@
+// One forward or backward pass on cuDNN, over a full or a packed batch.
+#include "../error.h"
+#include "lease.h"
+
+namespace cudnnrnn::cudnn {
+namespace {
+
+// cuDNN 9 does not document the least alignment that it needs; its widest loads are this wide.
+constexpr size_t kAlignment = 16;
+
+cudnnDataType_t data_type(int32_t dtype) {
+  if (dtype == aoti_torch_dtype_float16()) return CUDNN_DATA_HALF;
+  if (dtype == aoti_torch_dtype_bfloat16()) return CUDNN_DATA_BFLOAT16;
+  if (dtype == aoti_torch_dtype_float32()) return CUDNN_DATA_FLOAT;
+  RNN_CHECK(dtype == aoti_torch_dtype_float64(),
+            "input: expected dtype float16, bfloat16, float32 or float64, got ",
+            describe_dtype(dtype));
+  return CUDNN_DATA_DOUBLE;
+}
+
+struct Choice {
+  explicit Choice(ArgumentReader& reader)
+      : algorithm(reader.take<int64_t>()), math(reader.take<int64_t>()) {}
+
+  int64_t algorithm, math;
+};
+
+NetworkSpec spec_of(const Call& call, const Choice& choice) {
+  RNN_CHECK(call.rows > 0 && !call.arguments.lengths && !call.arguments.resets,
+            "input: expected a full or packed batch that is not empty, without lengths or resets");
+  RNN_CHECK(choice.algorithm >= 0 && choice.algorithm < CUDNN_RNN_ALGO_COUNT,
+            "algo: expected a cudnnRNNAlgo_t, got ", choice.algorithm);
+  RNN_CHECK(choice.math >= 0 && choice.math <= CUDNN_FMA_MATH,
+            "math_type: expected a cudnnMathType_t, got ", choice.math);
+  narrow(call.rows * call.model.input_size, "elements in the input");
+  narrow(call.rows * call.model.output_size(), "elements in the output");
+  const auto algorithm = static_cast<cudnnRNNAlgo_t>(choice.algorithm);
+  // A packed batch of equal lengths lies in memory just as a full one does.
+  const bool ragged = call.rows != call.steps * call.batch;
+  return {
+      call.model, data_type(call.dtype),
+      algorithm,  static_cast<cudnnMathType_t>(choice.math),
+      ragged,     algorithm == CUDNN_RNN_ALGO_PERSIST_DYNAMIC ? static_cast<int>(call.batch) : 0};
+}
+
+std::vector<int> lengths_of(const Call& call) {
+  if (call.lengths.empty()) return std::vector<int>(call.batch, static_cast<int>(call.steps));
+  return {call.lengths.begin(), call.lengths.end()};
+}
+
+void* writable(const Tensor& tensor) { return tensor.mutable_data_ptr(); }
+
+struct TempSizes {
+  size_t workspace, reserve;
+};
+
+// What forward and backward both set up. Its tensors come from torch's allocator, which keeps
+// them valid for the work queued on the current stream even after they are released.
+class Launch {
+ public:
+  Launch(const Call& call, const Choice& choice)
+      : call_(call),
+        spec_(spec_of(call, choice)),
+        lengths_(lengths_of(call)),
+        x_descriptor_(spec_.type, spec_.packed, lengths_, call.model.input_size),
+        y_descriptor_(spec_.type, spec_.packed, lengths_, call.model.output_size()),
+        h_descriptor_(spec_.type, call.state_sizes(0)),
+        c_descriptor_(spec_.type, call.state_sizes(1)),
+        lease_(call.device),
+        network_(lease_.network(spec_, call)),
+        weights_(network_.weights.pack(call)) {}
+
+  std::vector<Tensor> forward(std::optional<int64_t> least_reserve_bytes) {
+    const auto mode = least_reserve_bytes ? CUDNN_FWD_MODE_TRAINING : CUDNN_FWD_MODE_INFERENCE;
+    const TempSizes sizes = temp_sizes(mode);
+    const Tensor workspace = bytes(sizes.workspace);
+    std::vector<Tensor> results{make(call_.output_sizes())};
+    const StatePointers finals = make_states(results);
+    if (least_reserve_bytes) {
+      results.push_back(bytes(std::max<int64_t>(sizes.reserve, *least_reserve_bytes)));
+    }
+    const void* x = read(call_.arguments.input);
+    const void *hx = initial_state(0), *cx = initial_state(1);
+
+    CUDNN_CALL(cudnnRNNForward, lease_.handle(), network_.descriptor, mode,
+               /*devSeqLengths=*/nullptr, x_descriptor_, x, y_descriptor_, writable(results[0]),
+               h_descriptor_, hx, finals.h, c_descriptor(), cx, finals.c, network_.weights.bytes(),
+               weights_.const_data_ptr(), sizes.workspace, writable(workspace),
+               least_reserve_bytes ? sizes.reserve : 0,
+               least_reserve_bytes ? writable(results.back()) : nullptr);
+    return results;
+  }
+
+  std::vector<Tensor> backward(const BackwardArguments& given, bool keep_reserve) {
+    const TempSizes sizes = temp_sizes(CUDNN_FWD_MODE_TRAINING);
+    RNN_CHECK(given.reserve_space.numel() >= static_cast<int64_t>(sizes.reserve),
+              "reserve_space: expected at least ", sizes.reserve, " bytes, got ",
+              given.reserve_space.numel());
+    // Both calls below write to the reserve.
+    const int32_t byte = aoti_torch_dtype_uint8();
+    const Tensor reserve = keep_reserve ? copy_of(given.reserve_space, byte, call_.device)
+                                        : dense(given.reserve_space, byte, kAlignment);
+    const Tensor workspace = bytes(sizes.workspace);
+    const Tensor grad_input = make(call_.arguments.input.sizes());
+    std::vector<Tensor> grad_states;
+    const StatePointers grad_initial = make_states(grad_states);
+    const void* y = read(given.output);
+    const void* dy =
+        read(given.grad_output ? *given.grad_output : zeroed(make(call_.output_sizes())));
+    const void *hx = initial_state(0), *cx = initial_state(1);
+    const void *dhy = state_or_zeros(given.grad_h, 0), *dcy = state_or_zeros(given.grad_c, 1);
+
+    // Even when only the weights' gradients are wanted: it leaves what they need in the reserve.
+    CUDNN_CALL(cudnnRNNBackwardData_v8, lease_.handle(), network_.descriptor,
+               /*devSeqLengths=*/nullptr, y_descriptor_, y, dy, x_descriptor_, writable(grad_input),
+               h_descriptor_, hx, dhy, grad_initial.h, c_descriptor(), cx, dcy, grad_initial.c,
+               network_.weights.bytes(), weights_.const_data_ptr(), sizes.workspace,
+               writable(workspace), sizes.reserve, writable(reserve));
+
+    std::vector<Tensor> results;
+    if (given.wants_input) results.push_back(grad_input);
+    if (given.wants_states) results.insert(results.end(), grad_states.begin(), grad_states.end());
+    if (!given.wants_weights) return results;
+
+    // cuDNN can only add to the gradient.
+    const Tensor grad_space = zeroed(network_.weights.allocate_space(call_));
+    CUDNN_CALL(cudnnRNNBackwardWeights_v8, lease_.handle(), network_.descriptor,
+               CUDNN_WGRAD_MODE_ADD,
+               /*devSeqLengths=*/nullptr, x_descriptor_, read(call_.arguments.input), h_descriptor_,
+               hx, y_descriptor_, y, network_.weights.bytes(), writable(grad_space),
+               sizes.workspace, writable(workspace), sizes.reserve, writable(reserve));
+    for (Tensor& grad : network_.weights.unpack(call_, grad_space))
+      results.push_back(std::move(grad));
+    return results;
+  }
+
+ private:
+  struct StatePointers {
+    void *h, *c;
+  };
+
+  bool has_memory() const { return call_.model.info().states == 2; }
+  cudnnTensorDescriptor_t c_descriptor() const {
+    return has_memory() ? static_cast<cudnnTensorDescriptor_t>(c_descriptor_) : nullptr;
+  }
+
+  // Asked on every call, since a smaller problem can need more.
+  TempSizes temp_sizes(cudnnForwardMode_t mode) const {
+    TempSizes sizes{};
+    CUDNN_CALL(cudnnGetRNNTempSpaceSizes, lease_.handle(), network_.descriptor, mode, x_descriptor_,
+               &sizes.workspace, &sizes.reserve);
+    return sizes;
+  }
+
+  Tensor make(Sizes sizes) const { return allocate(sizes, call_.dtype, call_.device); }
+  Tensor bytes(int64_t count) const {
+    return allocate({count}, aoti_torch_dtype_uint8(), call_.device);
+  }
+
+  StatePointers make_states(std::vector<Tensor>& into) const {
+    void* h = writable(into.emplace_back(make(call_.state_sizes(0))));
+    return {h, has_memory() ? writable(into.emplace_back(make(call_.state_sizes(1)))) : nullptr};
+  }
+
+  const void* read(const Tensor& tensor) {
+    return held_.emplace_back(dense(tensor, call_.dtype, kAlignment)).const_data_ptr();
+  }
+
+  // cuDNN documents null as zeros, but real zeros are what torch.nn has always sent it.
+  const void* state_or_zeros(const std::optional<Tensor>& state, int index) {
+    if (index >= call_.model.info().states) return nullptr;
+    if (state) return read(*state);
+    if (!zeros_) zeros_ = read(zeroed(make(call_.state_sizes(1))));  // c is never narrower than h
+    return zeros_;
+  }
+
+  const void* initial_state(size_t index) {
+    const std::vector<Tensor>& states = call_.arguments.states;
+    return state_or_zeros(index < states.size() ? std::optional(states[index]) : std::nullopt,
+                          index);
+  }
+
+  const Call& call_;
+  const NetworkSpec spec_;
+  const std::vector<int> lengths_;
+  const SequenceDescriptor x_descriptor_, y_descriptor_;
+  const StateDescriptor h_descriptor_, c_descriptor_;
+  Lease lease_;
+  const Network& network_;
+  const Tensor weights_;
+  std::vector<Tensor> held_;
+  const void* zeros_ = nullptr;
+};
+
+template <class Run>
+StableIValue launch(const Call& call, const Choice& choice, Run run) {
+  try {
+    Launch launch(call, choice);
+    return boxed(run(launch));
+  } catch (const CudnnError& error) {
+    const Model& model = call.model;
+    fail(error.what(), ", for ", model.info().name, " in ", describe_dtype(call.dtype),
+         " with steps=", call.steps, ", batch=", call.batch, ", input_size=", model.input_size,
+         ", hidden_size=", model.hidden_size, ", proj_size=", model.proj_size,
+         ", num_layers=", model.layers, ", directions=", model.directions, ", algorithm='",
+         call.arguments.algorithm, "'");
+  }
+}
+
+}  // namespace
+
+void forward_kernel(StableIValue* stack, uint64_t, uint64_t) {
+  ArgumentReader reader(stack);
+  const Arguments arguments(reader);
+  const Choice choice(reader);
+  const auto reserve_bytes = reader.take<std::optional<int64_t>>();
+  stack[0] = launch(Call(arguments), choice, [&](Launch& it) { return it.forward(reserve_bytes); });
+}
+
+void backward_kernel(StableIValue* stack, uint64_t, uint64_t) {
+  ArgumentReader reader(stack);
+  const Arguments arguments(reader);
+  const BackwardArguments given(reader);
+  const Choice choice(reader);
+  const bool keep_reserve = reader.take<bool>();
+  const Call call(arguments);
+  call.check_backward(given);
+  stack[0] = launch(call, choice, [&](Launch& it) { return it.backward(given, keep_reserve); });
+}
+
+}  // namespace cudnnrnn::cudnn

@@ -1,0 +1,85 @@
+import contextlib
+import os
+import shutil
+import tempfile
+
+import pytest
+import stand_in
+import torch
+from hypothesis import HealthCheck, settings
+
+from torch_cudnnrnn._native import ops
+
+# Seeded and quick by default; TORCH_CUDNNRNN_EXAMPLES asks for a longer run on new examples.
+_EXAMPLES = os.environ.get("TORCH_CUDNNRNN_EXAMPLES")
+settings.register_profile(
+    "project",
+    max_examples=int(_EXAMPLES or 60),
+    derandomize=not _EXAMPLES,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("project")
+
+BACK_ENDS = ["cpu", "stand_in", "cuda"]
+INSTRUCTION_SETS = ops.cpu_targets(None)[1:]
+
+
+def pytest_configure(config):
+    # A compile cache from before a change to backward would hide that change.
+    cache = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="inductor-")
+    config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+@contextlib.contextmanager
+def _back_end(name):
+    """Yields the device whose tensors reach the named back end."""
+    if name == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("there is no GPU")
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield "cuda"
+    elif name == "stand_in":
+        reason = stand_in.why_unavailable()
+        if reason and os.environ.get("TORCH_CUDNNRNN_CUDNN") == "1":
+            pytest.fail(reason)
+        if reason:
+            pytest.skip(reason)
+        with stand_in.installed():
+            yield "cpu"
+    else:
+        before = ops.cpu_targets(None)[0]
+        ops.cpu_targets(None if name == "cpu" else name)
+        yield "cpu"
+        ops.cpu_targets(before)
+
+
+def _device_fixture(name, back_ends):
+    @pytest.fixture(name=name, params=back_ends)
+    def fixture(request):
+        with _back_end(request.param) as device:
+            yield device
+
+    return fixture
+
+
+device = _device_fixture("device", BACK_ENDS)
+cudnn_device = _device_fixture("cudnn_device", BACK_ENDS[1:])
+device_per_isa = _device_fixture("device_per_isa", INSTRUCTION_SETS + BACK_ENDS[1:])
+isa = _device_fixture("isa", INSTRUCTION_SETS)
+on_stand_in = _device_fixture("on_stand_in", ["stand_in"])
+gpu = _device_fixture("gpu", ["cuda"])
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()

@@ -1,0 +1,106 @@
+"""Runs the cuDNN back end on CPU tensors, against a stand-in for the calls that need a GPU.
+
+This shows that the driver keeps the protocol as we read it. It cannot show that cuDNN agrees.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import re
+import warnings
+from unittest import mock
+
+import native_build
+import torch
+from torch.utils import cpp_extension
+
+from torch_cudnnrnn import _fake, _fallback
+from torch_cudnnrnn._cudnn import algorithms, probe, runtime
+from torch_cudnnrnn._cudnn.kernels import KERNELS
+
+SWITCHES = (
+    "extra_reserve",
+    "failing_forward",  # this and the next two are bit masks over cudnnRNNAlgo_t
+    "failing_backward",
+    "slow_algorithms",
+    "clip_passes_gradient",
+    "nan_clips_to_max",
+    "skip_drops_bias",
+)
+COUNTERS = (
+    "training_forwards",
+    "inference_forwards",
+    "backward_data_calls",
+    "backward_weights_calls",
+    "layouts_queried",
+)
+
+
+@functools.cache
+def why_unavailable():
+    try:
+        native_build.find_cudnn()
+    except native_build.CudnnUnavailableError as reason:
+        return f"the cuDNN stand-in cannot be built: {reason}"
+    return None
+
+
+@functools.cache
+def _library():
+    root, cudnn = native_build.ROOT, native_build.find_cudnn()
+    sources = [s for s in native_build.cudnn_sources() if s != "csrc/cudnn/device.cpp"]
+    sources += native_build.sources("tests/stand_in/*.cpp")
+    wrapped = re.findall(r"__wrap_(\w+)", (root / "tests/stand_in/calls.cpp").read_text())
+    sanitizers = native_build.sanitizer_flags()
+    folder = root / "build" / f"stand_in-{torch.__version__}{'-sanitized' * bool(sanitizers)}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with mock.patch.dict(os.environ, PATH=native_build.path_with_ninja()):
+        path = cpp_extension.load(
+            "stand_in",
+            [str(root / source) for source in sources],
+            extra_cflags=native_build.compile_flags() + cudnn.compile_flags(),
+            extra_ldflags=[*cudnn.link_flags(), *sanitizers, *(f"-Wl,--wrap={n}" for n in wrapped)],
+            build_directory=str(folder),
+            is_python_module=False,
+            with_cuda=False,
+        )
+    library = ctypes.CDLL(path)
+    library.stand_in_get.restype = ctypes.c_long
+    return library
+
+
+def set(**values):
+    for name, value in values.items():
+        assert name in SWITCHES + COUNTERS, name
+        _library().stand_in_set(name.encode(), ctypes.c_long(value))
+
+
+def get(name):
+    return _library().stand_in_get(name.encode())
+
+
+@contextlib.contextmanager
+def installed():
+    """Sends CPU tensors where CUDA tensors go."""
+    set(**dict.fromkeys(SWITCHES + COUNTERS, 0))
+    probe._verdicts.clear()
+    algorithms._winners.clear()
+    _fallback.warn_off_cudnn.cache_clear()
+    library = torch.library.Library("torch_cudnnrnn", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name, kernel in KERNELS.items():
+            library.impl(name, kernel, "CPU", allow_override=True)
+    surroundings = mock.patch.multiple(
+        runtime,
+        load_failure=lambda: None,
+        supports_bfloat16=lambda device: True,
+        capturing_graph=lambda device: False,
+        wait_for=lambda device: None,
+    )
+    try:
+        with surroundings, mock.patch.object(_fake, "runs_on_cudnn", lambda input: True):
+            yield
+    finally:
+        library._destroy()

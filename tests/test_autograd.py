@@ -1,0 +1,115 @@
+"""Who owns the reserve space, and which gradients are computed."""
+
+import itertools
+
+import pytest
+import torch
+from cases import CELLS, SAMPLES, Case, assert_same, flat
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Recorder(TorchDispatchMode):
+    """Collects (name, results) of our operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        results = op(*args, **(kwargs or {}))
+        if op.namespace == "torch_cudnnrnn":
+            self.calls.append((op.name().split("::")[1], results))
+        return results
+
+    def names(self):
+        return [name for name, _ in self.calls]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, "frozen"])
+def test_no_reserve_is_made_without_gradients(device, mode):
+    layer, x = Case().layer(device=device), Case().inputs(device)[0].detach()
+    layer.requires_grad_(mode != "frozen")
+    with torch.enable_grad() if mode == "frozen" else mode(), Recorder() as recorder:
+        layer(x)
+    assert recorder.names() == ["rnn"]
+
+
+def test_the_reserve_is_saved_in_ctx_and_freed_by_backward(device):
+    with Recorder() as recorder:
+        output = Case().layer(device=device)(Case().inputs(device)[0])[0]
+    reserve = recorder.calls[0][1][-2]
+    assert reserve.data_ptr() in [
+        t.data_ptr() for t in output.grad_fn.saved_tensors if t is not None
+    ]
+    output.sum().backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        output.sum().backward()
+
+
+@pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3))[1:])
+@pytest.mark.parametrize("name", SAMPLES)
+def test_only_wanted_gradients_are_computed(device, name, wanted):
+    case = SAMPLES[name]
+    layer, (x, *states) = case.layer(device=device), case.inputs(device)
+    groups = [[x], states, list(layer.parameters())]
+    everything = [tensor for group in groups for tensor in group]
+    expected = torch.autograd.grad(case.call(layer, x, *states)[0].sum(), everything)
+    for group, want in zip(groups, wanted, strict=True):
+        for tensor in group:
+            tensor.requires_grad_(want)
+    leaves = [tensor for tensor in everything if tensor.requires_grad]
+    if not leaves:
+        return
+    with Recorder() as recorder:
+        found = torch.autograd.grad(case.call(layer, x, *states)[0].sum(), leaves)
+    assert len(recorder.calls[-1][1]) == len(leaves)
+    assert_same(found, [g for g, t in zip(expected, everything, strict=True) if t.requires_grad])
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_many_calls_before_one_backward_accumulate(device, cell):
+    case = Case(cell, steps=9, bidirectional=False)
+    ours, theirs = case.layer(device=device), case.layer(nn)
+    for layer, x in ((ours, case.inputs(device)[0]), (theirs, case.inputs()[0])):
+        state, loss = None, 0
+        for chunk in x.split([3, 3, 1, 2]):
+            output, state = layer(chunk, state)
+            loss = loss + output.square().sum() + layer(2 * chunk)[0].sum()
+        loss.backward()
+    assert_same([w.grad for w in ours.parameters()], [w.grad for w in theirs.parameters()])
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_retained_graph_repeats_exactly(device, name):
+    case = SAMPLES[name]
+    layer, inputs = case.layer(device=device), case.inputs(device)
+    loss = sum(result.square().sum() for result in case.call(layer, *inputs))
+    leaves = [*inputs, *layer.parameters()]
+    first = torch.autograd.grad(loss, leaves, retain_graph=True)
+    assert_same(torch.autograd.grad(loss, leaves, retain_graph=True), first, 0)
+    assert_same(torch.autograd.grad(loss, leaves), first, 0)
+
+
+def test_create_graph_keeps_the_native_backward(device):
+    x = Case().inputs(device)[0]
+    with Recorder() as recorder:
+        torch.autograd.grad(Case().layer(device=device)(x)[0].sum(), x, create_graph=True)
+    assert recorder.names() == ["rnn_forward", "rnn_backward"]
+
+
+def test_an_in_place_change_is_caught_or_harmless(device):
+    layer, x = Case().layer(device=device), Case().inputs(device)[0]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        layer(x)[0].relu_().sum().backward()
+
+    lengths = torch.tensor([1, 2, 3])
+    output = layer(x, lengths=lengths)[0]
+    lengths += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+    in_place, copied = (
+        sum(f(s).sum() for s in flat(layer(x))[1:]) for f in (torch.relu_, torch.relu)
+    )
+    assert_same(torch.autograd.grad(in_place, x), torch.autograd.grad(copied, x))

@@ -1,0 +1,67 @@
+"""What only a GPU can show: streams, graph capture and several devices."""
+
+import pytest
+import torch
+from cases import CELLS, SAMPLES, Case, assert_same, with_gradients
+
+
+def train_step(case, layer, inputs):
+    return with_gradients(case.call(layer, *inputs), [*inputs, *layer.parameters()])
+
+
+@pytest.mark.parametrize("case", SAMPLES.values(), ids=SAMPLES)
+def test_work_follows_the_current_stream(gpu, case):
+    expected = train_step(case, case.layer(), case.inputs())
+    with torch.cuda.stream(torch.cuda.Stream()):
+        layer, inputs = case.layer(device=gpu), case.inputs(gpu)
+        x = inputs[0].detach().clone()
+        inputs[0].detach().zero_()
+        torch.cuda._sleep(10**8)  # work on any other stream would now read the zeros
+        inputs[0].detach().copy_(x)
+        found = [tensor.cpu() for tensor in train_step(case, layer, inputs)]
+    assert_same(found, expected)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_full_batch_never_waits_for_the_device(gpu, cell):
+    case = Case(cell)
+    layer, inputs = case.layer(device=gpu), case.inputs(gpu)
+    expected = train_step(case, layer, inputs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = train_step(case, layer, inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(found, expected)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("algorithm", ["auto", "autotune"])
+def test_a_cuda_graph_replays_forward_and_backward(gpu, cell, algorithm):
+    case, stream, graph = Case(cell), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        layer, inputs = case.layer(device=gpu, dtype=torch.float32), case.inputs(gpu, torch.float32)
+        layer.algorithm = algorithm
+        train_step(case, layer, inputs)
+        with torch.cuda.graph(graph, stream=stream):
+            captured = train_step(case, layer, inputs)
+        for _ in range(2):
+            for tensor in (*inputs, *layer.parameters()):
+                tensor.detach().uniform_(-0.5, 0.5)
+            graph.replay()
+            assert_same(captured, train_step(case, layer, inputs), 1e-5)
+
+
+def test_lengths_and_resets_may_be_on_either_device(gpu):
+    case = SAMPLES["gru-lengths-resets"]
+    expected = case.call(case.layer(), *case.inputs())
+    for place, other in (("cpu", gpu), (gpu, "cpu")):
+        keywords = {name: value.to(other) for name, value in case.keywords().items()}
+        assert_same(list(case.layer(device=place)(*case.inputs(place), **keywords)), expected)
+
+
+def test_a_device_that_is_not_current(gpu):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("there is only one GPU")
+    assert_same(Case().run(Case().layer(device="cuda:1")), Case().expected())
+    assert torch.cuda.current_device() == 0

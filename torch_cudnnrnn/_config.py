@@ -1,0 +1,33 @@
+"""What is installed, built and in use."""
+
+import platform
+
+import torch
+
+from ._cudnn import runtime
+from ._native import build_record, ops
+from ._version import __version__
+
+
+def _cudnn_status() -> str:
+    failure = runtime.load_failure()
+    if failure:
+        return f"{'built, but ' if build_record()['cudnn'] else ''}not usable: {failure}"
+    if not torch.cuda.is_available():
+        return "built and loaded, but not usable: there is no GPU"
+    names = ", ".join(torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count()))
+    return f"built and usable: cuDNN {torch.backends.cudnn.version()} on {names}"
+
+
+def show_config() -> None:
+    """Prints the versions, the back ends built and usable, and the CPU instruction set in use."""
+    in_use, *available = ops.cpu_targets(None)
+    rows = {
+        "torch_cudnnrnn": __version__,
+        "torch": f"{torch.__version__} (built against {build_record()['torch']})",
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "CPU engine": f"{in_use} (of {', '.join(available)}), {torch.get_num_threads()} threads",
+        "cuDNN back end": _cudnn_status(),
+    }
+    for name, value in rows.items():
+        print(f"{name + ':':16}{value}")

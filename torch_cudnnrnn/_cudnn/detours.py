@@ -1,0 +1,64 @@
+"""Calls that one cuDNN call cannot serve.
+
+A detour is a differentiable function of the call. It keeps no reserve, so backward runs it again.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._call import Backward, Call, differentiable, initial_states, map_differentiable, replace
+from .._fallback import warn_off_cudnn, without_back_end
+from .._native import ops
+from .._private import autograd_inside_kernel
+from .._reference import reference
+from . import long_sequences, probe, runtime
+
+Detour = Callable[[Call], list[Tensor]]
+
+
+def find_detour(call: Call, training: bool) -> Detour | None:
+    failure = runtime.load_failure()
+    if failure or not torch.backends.cudnn.enabled:
+        warn_off_cudnn(failure or "torch.backends.cudnn.enabled is False")
+        return without_back_end
+    if call.skip_input or call.clip_min is not None:
+        ops.check.default(*call)
+        disagreement = probe.disagreement(call, training)
+        if disagreement:
+            warn_off_cudnn(disagreement)
+            return reference
+    if call.input.dtype == torch.bfloat16 and not runtime.supports_bfloat16(call.input.device):
+        return _in_float32
+    return long_sequences.in_pieces if long_sequences.is_too_long(call) else None
+
+
+def _in_float32(call: Call) -> list[Tensor]:
+    results = ops.rnn.default(*map_differentiable(call, Tensor.float))
+    return [result.to(call.input.dtype) for result in results]
+
+
+def run_detour(detour: Detour, call: Call) -> list[Tensor]:
+    ops.check.default(*call)
+    with torch.no_grad(), torch.autocast(call.input.device.type, enabled=False):
+        return [result.contiguous() for result in detour(call)]
+
+
+def detour_gradients(call: Call, backward: Backward) -> list[Tensor]:
+    # Torch's switches may have changed since forward; any route gives the same function.
+    detour = find_detour(call, training=True) or (lambda call: ops.rnn.default(*call))
+    with autograd_inside_kernel(), torch.autocast(call.input.device.type, enabled=False):
+        call = map_differentiable(replace(call, states=initial_states(call)), Tensor.detach)
+        wants = [backward.wants_input] + [backward.wants_states] * len(call.states)
+        wants += [backward.wants_weights] * len(call.weights)
+        leaves = [
+            t.requires_grad_() for t, want in zip(differentiable(call), wants, strict=True) if want
+        ]
+        if not leaves:
+            return []
+        results = detour(call)
+        given = zip(results, (backward.grad_output, backward.grad_h, backward.grad_c), strict=False)
+        grads = [torch.zeros_like(result) if grad is None else grad for result, grad in given]
+        found = torch.autograd.grad(results, leaves, grads, materialize_grads=True)
+    return [grad.clone(memory_format=torch.contiguous_format) for grad in found]
