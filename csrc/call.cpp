@@ -297,7 +297,7 @@ std::vector<int64_t> Call::output_sizes() const {
   return {steps, batch, model.output_size()};
 }
 
-std::vector<int64_t> Call::state_sizes(int state) const {
+std::array<int64_t, 3> Call::state_sizes(int state) const {
   return {model.passes(), batch, state == 0 ? model.state_size() : model.hidden_size};
 }
 

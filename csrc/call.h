@@ -1,6 +1,7 @@
 // One validated call of the `rnn` operator, which both back ends take.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,7 +11,7 @@
 
 namespace cudnnrnn {
 
-// The arguments of `rnn` as they came. Every other operator starts with the same ones.
+// The arguments of `rnn` as they came; see _schemas.py. The other operators start with the same.
 struct Arguments {
   explicit Arguments(ArgumentReader& reader);
 
@@ -42,7 +43,7 @@ struct Call {
   void check_backward(const BackwardArguments& backward) const;
 
   std::vector<int64_t> output_sizes() const;
-  std::vector<int64_t> state_sizes(int state) const;
+  std::array<int64_t, 3> state_sizes(int state) const;
 
   const Arguments& arguments;
   Model model;

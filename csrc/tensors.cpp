@@ -20,17 +20,21 @@ int32_t dtype_of(const Tensor& tensor) {
   return dtype;
 }
 
-Tensor allocate(Sizes sizes, int32_t dtype, Device device) {
-  constexpr size_t kMostDimensions = 3;
-  RNN_CHECK(sizes.size() <= kMostDimensions, "cannot allocate a tensor of shape ",
+DenseLayout::DenseLayout(Sizes sizes) {
+  RNN_CHECK(sizes.size() <= std::size(strides), "cannot allocate a tensor of shape ",
             describe_sizes(sizes));
-  int64_t strides[kMostDimensions], stride = 1;
+  int64_t stride = 1;
   for (size_t i = sizes.size(); i-- > 0;) {
     strides[i] = stride;
     stride = checked_product("a tensor", {stride, std::max<int64_t>(sizes[i], 1)});
+    elements *= sizes[i];
   }
+}
+
+Tensor allocate(Sizes sizes, int32_t dtype, Device device) {
+  const DenseLayout layout(sizes);
   AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides, dtype, device.type,
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), layout.strides, dtype, device.type,
                                device.index, &handle) != TORCH_SUCCESS) {
     // The ABI drops torch's own message. Batch-size finders look for these words in it.
     fail(device == host_device() ? "DefaultCPUAllocator: can't allocate memory"

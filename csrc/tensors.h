@@ -25,6 +25,13 @@ Device host_device();
 // Unlike Tensor::scalar_type, this works for dtypes that the stable ABI has no name for.
 int32_t dtype_of(const Tensor& tensor);
 
+struct DenseLayout {
+  explicit DenseLayout(Sizes sizes);
+
+  int64_t strides[3];
+  int64_t elements = 1;
+};
+
 // Contiguous and uninitialised. Says how much it asked for if it fails.
 Tensor allocate(Sizes sizes, int32_t dtype, Device device);
 Tensor copy_of(const Tensor& tensor, int32_t dtype, Device device);

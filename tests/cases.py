@@ -71,7 +71,13 @@ def assert_same(found, expected, tolerance=1e-10):
 def with_gradients(results, inputs):
     """The results, then the gradients of a fixed loss on all of them."""
     loss = sum(
-        (r * torch.arange(r.numel(), device=r.device).view(r.shape).cos().to(r.dtype)).sum()
+        (
+            r
+            * torch.arange(r.numel(), dtype=torch.float64, device=r.device)
+            .view(r.shape)
+            .cos()
+            .to(r.dtype)
+        ).sum()
         for r in results
     )
     return [*results, *torch.autograd.grad(loss, inputs)]
@@ -223,7 +229,7 @@ def cases(draw, small=False, dropout=True):
         has_hx=not draw(rarely),
         lengths=None if form == "full" else tuple(draw(lengths)),
         packed=form == "packed",
-        reset_rate=draw(st.sampled_from([0.0, 0.0, 0.3])),
+        reset_rate=draw(st.sampled_from([0.0, 0.0, 0.0, 0.3, 0.6])),
         layout=draw(st.sampled_from(LAYOUTS)),
         used=draw(
             st.sampled_from([(1, 1, 1), (1, 1, 1), (1, 0, 0), (0, 1, 0), (0, 0, 1), (0, 1, 1)])
@@ -271,3 +277,15 @@ def run_model(model, arguments):
 def expected_of_model(model, arguments):
     with on_reference():
         return run_model(copy.deepcopy(model), arguments)
+
+
+def resized(case, steps, batch):
+    lengths = case.lengths and tuple((5 * i + 1) % (steps + 1) for i in range(batch))
+    return dataclasses.replace(case, steps=steps, batch=batch, lengths=lengths)
+
+
+def dynamic_axes(case, arguments):
+    """Where the steps and the batch lie in each of a Model's arguments."""
+    sequence = dict(enumerate(["batch", "steps"] if case.batch_first else ["steps", "batch"]))
+    axes = {"x": sequence, "resets": sequence, "lengths": {0: "batch"}}
+    return {name: axes.get(name, {1: "batch"}) for name in arguments}

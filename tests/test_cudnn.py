@@ -9,9 +9,10 @@ from unittest import mock
 import pytest
 import stand_in
 import torch
-from cases import SAMPLES, Case, assert_same, cases, flat
+from cases import SAMPLES, Case, assert_same, cases, flat, on_reference, with_gradients
 from hypothesis import given
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_cudnnrnn as cr
 from torch_cudnnrnn._cudnn import algorithms, long_sequences, runtime
@@ -278,3 +279,42 @@ def test_backward_keeps_forwards_algorithm(on_stand_in):
     assert_same(
         found, torch.autograd.grad(Case().layer(nn, dtype=torch.float32)(x)[0].sum(), x), 1e-5
     )
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_one_long_stretch_does_not_multiply_the_memory(on_stand_in, fresh_compiler, compiled):
+    case = Case(steps=60, batch=4)
+    resets = torch.arange(60)[:, None] % torch.tensor([60, 7, 2, 1]) == 0
+    layer, (x, *states) = case.layer(), case.inputs()
+
+    def run(layer, **keywords):
+        results = flat(layer(x, tuple(states), **keywords))
+        return with_gradients(results, [x, *states, *layer.parameters()])
+
+    def reserve_bytes(**keywords):
+        output = layer(x, **keywords)[0]
+        return len(output.grad_fn.saved_tensors[1])
+
+    found = run(
+        torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer,
+        resets=resets,
+    )
+    assert stand_in.get("training_forwards") == stand_in.get("backward_data_calls") > 1
+    with on_reference():
+        assert_same(found, run(layer, resets=resets))
+    assert reserve_bytes(resets=resets) <= 2 * reserve_bytes()
+
+
+def test_the_probe_does_not_disturb_checkpointing(cudnn_device):
+    case = Case(clip=(-0.3, 0.3))
+    layer, x = case.layer(device=cudnn_device), case.inputs(cudnn_device)[0]
+    found = torch.autograd.grad(checkpoint(layer, x, use_reentrant=False)[0].sum(), x)
+    assert_same(found, torch.autograd.grad(layer(x)[0].sum(), x))
+
+
+def test_lengths_are_refused_during_graph_capture(on_stand_in):
+    with (
+        mock.patch.object(runtime, "capturing_graph", lambda device: True),
+        pytest.raises(RuntimeError, match="CUDA graph"),
+    ):
+        cr.GRU(2, 2)(torch.ones(3, 1, 2), lengths=[2])

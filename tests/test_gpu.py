@@ -9,11 +9,13 @@ def train_step(case, layer, inputs):
     return with_gradients(case.call(layer, *inputs), [*inputs, *layer.parameters()])
 
 
-@pytest.mark.parametrize("case", SAMPLES.values(), ids=SAMPLES)
-def test_work_follows_the_current_stream(gpu, case):
+@pytest.mark.parametrize("cell", CELLS)
+def test_work_follows_the_current_stream(gpu, cell):
+    case = Case(cell)
     expected = train_step(case, case.layer(), case.inputs())
     with torch.cuda.stream(torch.cuda.Stream()):
         layer, inputs = case.layer(device=gpu), case.inputs(gpu)
+        train_step(case, layer, inputs)  # loads the kernels, which would wait for the device
         x = inputs[0].detach().clone()
         inputs[0].detach().zero_()
         torch.cuda._sleep(10**8)  # work on any other stream would now read the zeros
@@ -52,6 +54,14 @@ def test_a_cuda_graph_replays_forward_and_backward(gpu, cell, algorithm):
             assert_same(captured, train_step(case, layer, inputs), 1e-5)
 
 
+@pytest.mark.parametrize("case", SAMPLES.values(), ids=SAMPLES)
+def test_compiling_with_cuda_graphs(gpu, fresh_compiler, case):
+    compiled = torch.compile(case.layer(device=gpu), fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):  # warm-up, recording, replays
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same(case.run(compiled), case.expected())
+
+
 def test_lengths_and_resets_may_be_on_either_device(gpu):
     case = SAMPLES["gru-lengths-resets"]
     expected = case.call(case.layer(), *case.inputs())
@@ -65,3 +75,10 @@ def test_a_device_that_is_not_current(gpu):
         pytest.skip("there is only one GPU")
     assert_same(Case().run(Case().layer(device="cuda:1")), Case().expected())
     assert torch.cuda.current_device() == 0
+
+
+def test_running_out_of_memory_raises_torchs_error(gpu):
+    layer = Case("gru", input_size=1, hidden=1024, layers=64).layer(device=gpu)
+    with pytest.raises(torch.OutOfMemoryError):
+        layer(torch.zeros(1000, 1000, 1, dtype=torch.float64, device=gpu))
+    assert_same(Case().run(Case().layer(device=gpu)), Case().expected())

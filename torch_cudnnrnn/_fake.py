@@ -19,7 +19,9 @@ from ._call import (
 from ._cells import CELLS
 from ._native import library
 
-HOST_RESERVED_LENGTH = 4  # on cuDNN; see _cudnn.kernels.HostReserved
+# Resets never make cuDNN see more than this times steps * batch; see _cudnn.stretches.
+MOST_SLOTS_PER_STEP = 2
+HOST_RESERVED_LENGTH = 20  # on cuDNN; see _cudnn.kernels.HostReserved
 
 
 def runs_on_cudnn(input: Tensor) -> bool:
@@ -29,11 +31,14 @@ def runs_on_cudnn(input: Tensor) -> bool:
 def reserve_bytes(call: Call) -> int:
     """Exact for the CPU engine. For cuDNN, whose sizes are not documented, a generous guess."""
     cell, passes = CELLS[call.cell], call.num_layers * directions(call)
-    rows = call.input.shape[0] * (call.input.shape[1] if call.batch_sizes is None else 1)
     itemsize = call.input.dtype.itemsize
     if runs_on_cudnn(call.input):
-        per_row = (cell.gates + 4) * (call.hidden_size + call.proj_size + 16)
-        return passes * ((rows + 2 * batch_size(call)) * per_row * itemsize + 2**14)
+        # cuDNN sizes it by the longest sequence and the batch. Resets add sequences.
+        steps = call.input.shape[0] if call.batch_sizes is None else call.batch_sizes.shape[0]
+        slots = (steps + 2) * batch_size(call) * (1 if call.resets is None else MOST_SLOTS_PER_STEP)
+        per_slot = (cell.gates + 4) * (call.hidden_size + call.proj_size + 16)
+        return passes * (slots * per_slot * itemsize + 2**15)
+    rows = call.input.shape[0] * (call.input.shape[1] if call.batch_sizes is None else 1)
     between_layers = (call.num_layers - 1) * result_shapes(call)[0][-1]
     return rows * (passes * cell.saved * call.hidden_size + between_layers) * max(itemsize, 4)
 

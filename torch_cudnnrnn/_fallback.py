@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from ._call import Call, initial_states
+from ._call import Call, initial_states, map_differentiable
 from ._native import ops
 from ._reference import reference
 
@@ -32,6 +32,7 @@ def without_back_end(call: Call) -> list[Tensor]:
         return checked_reference(call)
     if not torch.compiler.is_compiling():
         ops.check.default(*call)
+    call = map_differentiable(call, Tensor.contiguous)  # its cuDNN path takes nothing else
     states = initial_states(call)
     hx = states if call.cell == "lstm" else states[0]
     options = (call.bias, call.num_layers, 0.0, torch.is_grad_enabled(), call.bidirectional)

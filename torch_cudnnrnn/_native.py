@@ -1,4 +1,4 @@
-"""Loads the main library, which defines the operators and holds the CPU engine."""
+"""Loads the main library, which holds the validation and the CPU engine."""
 
 import json
 import os
@@ -30,10 +30,12 @@ if not library_path("_C").exists():
         f"torch_cudnnrnn in {_PACKAGE} has not been compiled. In a checkout, run `make build`; "
         "if you installed it with pip, start Python outside the checkout."
     )
+from ._schemas import library as library  # noqa: E402  (needs the version checked above)
+
 torch.ops.load_library(str(library_path("_C")))
 
 ops = torch.ops.torch_cudnnrnn
-library = torch.library.Library("torch_cudnnrnn", "FRAGMENT")
+
 
 try:
     ops.cpu_targets(os.environ.get("TORCH_CUDNNRNN_ISA") or None)

@@ -65,7 +65,9 @@ def _run(call: Call) -> list[Tensor]:
     input = call.input
     if not (input.is_cpu or input.is_cuda or input.is_meta) or input.is_complex():
         return without_back_end(call)
-    if recorded or torch.is_grad_enabled() or transforms_active() or below_autograd is None:
+    if recorded or torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        return _rnn(*call)
+    if transforms_active() or below_autograd is None:
         return _rnn(*call)
     with below_autograd():  # the Autograd kernel would only do this, at the cost of a Python call
         return _rnn(*call)

@@ -87,13 +87,16 @@ class _Recurrent(nn.RNNBase):
                 raise ValueError(f"_flat_weights only mirrors the attributes: assign to {name}")
 
     def _current_weights(self) -> list[Tensor]:
-        if not torch.compiler.is_compiling():
-            # Module.__getattr__ is a large part of a one-step call.
-            find = self._parameters.get
-            found: list[Any] = [find(name) for name in self._flat_weights_names]
-            unshadowed = self.__dict__.keys().isdisjoint(self._flat_weights_names)
-            if unshadowed and type(self) in _EXACT and set(map(type, found)) == {nn.Parameter}:
-                return found
+        if type(self) in _EXACT and not torch.compiler.is_compiling():
+            # Module.__getattr__ would be a large part of a one-step call.
+            parameters, attributes, found = self._parameters, self.__dict__, []
+            for name in self._flat_weights_names:
+                weight = parameters.get(name)
+                if weight is None or name in attributes:
+                    break
+                found.append(weight)
+            else:
+                return found  # type: ignore[return-value]
         weights = self._flat_weights
         for name, weight in zip(self._flat_weights_names, weights, strict=True):
             if not isinstance(weight, Tensor):

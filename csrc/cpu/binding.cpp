@@ -20,15 +20,46 @@ Schedule schedule_of(const Call& call) {
   return {call.steps, call.batch, call.lengths, call.resets, call.packed};
 }
 
+// For tensors that never reach the user, whose storage cannot be resized.
+Tensor allocate_recycled(Sizes sizes, int32_t dtype) {
+  constexpr int64_t kLeastBytesWorthKeeping = 128 << 10;
+  const DenseLayout layout(sizes);
+  const int64_t bytes = layout.elements * aoti_torch_dtype_element_size(dtype);
+  if (bytes < kLeastBytesWorthKeeping) return allocate(sizes, dtype, host_device());
+  Block* block = take_block(bytes);
+  const auto release = [](void*, void* block) { release_block(static_cast<Block*>(block)); };
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(torch_from_blob(block->data, sizes.size(), sizes.data(), layout.strides, 0,
+                                         dtype, host_device().type, host_device().index, &handle,
+                                         aoti_torch_layout_strided(), nullptr, 0, release, block));
+  return Tensor(handle);
+}
+
+Tensor allocate_result(Sizes sizes, int32_t dtype) {
+  Tensor tensor = allocate(sizes, dtype, host_device());
+  prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
+  return tensor;
+}
+
+Tensor filled_from(const Tensor& source, Tensor destination) {
+  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(destination.get(), source.get(), /*non_blocking=*/0));
+  return destination;
+}
+
 // The tensors of one call in the type T that the engine computes in, kept alive while it runs.
 template <class T>
 class Operands {
  public:
-  explicit Operands(const Call& call) : call_(call) {}
+  explicit Operands(const Call& call) : call_(call) {
+    held_.reserve(call.weight_slots.size() + 8);
+    results_.reserve(5);
+  }
 
   int64_t reserve_bytes() const { return call_.rows * reserve_per_token(call_.model) * sizeof(T); }
 
-  const T* read(const Tensor& tensor) { return hold(dense(tensor, dtype_, alignof(T))); }
+  const T* read(const Tensor& tensor) {
+    return hold(call_.dtype == dtype_ ? dense(tensor, dtype_, alignof(T)) : converted(tensor));
+  }
   const T* read(const std::optional<Tensor>& tensor) { return tensor ? read(*tensor) : nullptr; }
 
   // Reads rows where they lie, however far apart.
@@ -45,7 +76,12 @@ class Operands {
     const Arguments& given = call_.arguments;
     std::vector<PassWeights<const T>> weights(call_.model.passes());
     for (size_t i = 0; i < given.weights.size(); ++i) {
-      weights[call_.weight_slots[i].pass][call_.weight_slots[i].role] = read(given.weights[i]);
+      const WeightSlot& slot = call_.weight_slots[i];
+      const bool narrow = weights[slot.pass].bfloat16_matrices =
+          call_.dtype == aoti_torch_dtype_bfloat16();
+      weights[slot.pass][slot.role] =
+          narrow && slot.columns ? hold(dense(given.weights[i], call_.dtype, alignof(BFloat16)))
+                                 : read(given.weights[i]);
     }
     const States<const T> initial{given.states.size() > 0 ? read(given.states[0]) : nullptr,
                                   given.states.size() > 1 ? read(given.states[1]) : nullptr};
@@ -55,7 +91,8 @@ class Operands {
 
   // Results are returned in the order in which they are made.
   T* make(Sizes sizes, bool returned = true) {
-    Tensor tensor = allocate_fast(sizes, dtype_);
+    Tensor tensor = returned && call_.dtype == dtype_ ? allocate_result(sizes, dtype_)
+                                                      : allocate_recycled(sizes, dtype_);
     T* data = static_cast<T*>(tensor.mutable_data_ptr());
     (returned ? results_ : held_).push_back(std::move(tensor));
     return data;
@@ -73,22 +110,15 @@ class Operands {
 
   std::vector<Tensor> take_results() {
     if (call_.dtype != dtype_) {
-      for (Tensor& result : results_) result = copy_of(result, call_.dtype, call_.device);
+      for (Tensor& result : results_)
+        result = filled_from(result, allocate_result(result.sizes(), call_.dtype));
     }
     return std::move(results_);
   }
 
-  Tensor allocate_fast(Sizes sizes, int32_t dtype) const {
-    Tensor tensor = allocate(sizes, dtype, call_.device);
-    prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
-    return tensor;
-  }
-
  private:
   Tensor converted(const Tensor& tensor) const {
-    Tensor copy = allocate_fast(tensor.sizes(), dtype_);
-    TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy.get(), tensor.get(), /*non_blocking=*/0));
-    return copy;
+    return filled_from(tensor, allocate_recycled(tensor.sizes(), dtype_));
   }
 
   const T* hold(Tensor tensor) {
@@ -116,8 +146,7 @@ std::vector<Tensor> run_forward(const Call& call, bool training,
   const Sequence<T> output = operands.make_sequence(call.output_sizes());
   const States<T> final = operands.make_states();
   std::optional<Tensor> reserve;
-  if (training)
-    reserve = operands.allocate_fast({operands.reserve_bytes()}, aoti_torch_dtype_uint8());
+  if (training) reserve = allocate_recycled({operands.reserve_bytes()}, aoti_torch_dtype_uint8());
 
   const Schedule schedule = schedule_of(call);
   T* reserve_data = reserve ? static_cast<T*>(reserve->mutable_data_ptr()) : nullptr;

@@ -1,7 +1,6 @@
 // The threads of one call: their places in the plan, their barriers and their scratch.
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "pass.h"
@@ -41,8 +40,8 @@ class Crew {
       lay_out(carver);
       return carver.used();
     };
-    scratch_.emplace(carve(Carver()));
-    carve(Carver(scratch_->data()));
+    scratch_.reset(take_block(carve(Carver())));
+    carve(Carver(scratch_->data));
   }
 
   // Runs this thread's part of a layer; describe(direction, group) gives each pass.
@@ -84,7 +83,7 @@ class Crew {
   Kernel<PassType> kernel_;
   std::vector<Barrier> barriers_;
   size_t own_bytes_ = 0, team_bytes_ = 0;
-  std::optional<Scratch> scratch_;
+  Scratch scratch_;
   char *own_ = nullptr, *team_ = nullptr;
 };
 

@@ -1,8 +1,10 @@
-// Scratch memory. It is all obtained before threads start, so nothing inside them can throw.
+// The engine's own memory. It is all obtained before threads start, so nothing inside them can
+// throw.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 #include "range.h"
 
@@ -13,21 +15,19 @@ inline constexpr int64_t kCacheLine = 64;
 // Asks for huge pages under a large fresh buffer; faulting it in is then several times cheaper.
 void prefer_huge_pages(void* data, size_t bytes);
 
-// The scratch of one call. Each calling thread keeps a block of bounded size between calls,
-// because faulting in fresh pages costs as much as a small call's arithmetic.
-class Scratch {
- public:
-  explicit Scratch(size_t bytes);
-  ~Scratch();
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-
-  char* data() const { return data_; }
-
- private:
-  char* data_;
-  bool kept_;
+// Scratch, reserve spaces and converted copies come from a bounded store of freed blocks, because
+// faulting in fresh pages costs as much as a small call's arithmetic.
+struct Block {
+  char* data;
+  size_t bytes;
 };
+Block* take_block(size_t least_bytes);
+void release_block(Block* block);
+
+struct ReleaseBlock {
+  void operator()(Block* block) const { release_block(block); }
+};
+using Scratch = std::unique_ptr<Block, ReleaseBlock>;
 
 // Hands out aligned pieces of a block. With no block it only adds up their sizes, so the code that
 // lays memory out is also the code that measures it.

@@ -12,10 +12,17 @@
 
 namespace cudnnrnn::cpu {
 
+struct BFloat16 {
+  uint16_t bits;
+};
+
 // Null where the model has no such weight.
 template <class T>
 struct PassWeights {
   T* by_role[kWeightRoles] = {};
+  // The matrices, though not the biases, really hold BFloat16. They are widened as they are packed,
+  // since a converted copy would cost more than a short call.
+  bool bfloat16_matrices = false;
 
   T*& operator[](WeightRole role) { return by_role[static_cast<int>(role)]; }
   T* operator[](WeightRole role) const { return by_role[static_cast<int>(role)]; }

@@ -19,38 +19,45 @@ namespace {
 
 constexpr size_t kMostCachedNetworks = 64;
 
-struct Pool {
+using Contexts = std::multimap<int32_t, std::unique_ptr<Context>>;  // by device
+
+// The contexts of threads that have ended. Never destroyed: at exit the driver may be gone first.
+struct Spares {
   std::mutex mutex;
-  std::map<int32_t, std::vector<std::unique_ptr<Context>>> idle_by_device;
+  Contexts contexts;
 };
 
-// Never destroyed: at exit the CUDA driver may be gone before it.
-Pool& pool() {
-  static Pool* const instance = new Pool;
+Spares& spares() {
+  static Spares* const instance = new Spares;
   return *instance;
 }
 
-std::unique_ptr<Context> borrow(Device device) {
-  std::unique_lock lock(pool().mutex);
-  auto& idle = pool().idle_by_device[device.index];
-  if (idle.empty()) {
-    lock.unlock();
-    return std::make_unique<Context>();
+class ThreadContexts {
+ public:
+  ~ThreadContexts() {
+    const std::lock_guard lock(spares().mutex);
+    spares().contexts.merge(contexts_);
   }
-  std::unique_ptr<Context> context = std::move(idle.back());
-  idle.pop_back();
-  return context;
-}
+
+  Context& on(int32_t device) {
+    if (!contexts_.contains(device)) {
+      const std::lock_guard lock(spares().mutex);
+      contexts_.insert(spares().contexts.extract(device));
+    }
+    if (!contexts_.contains(device)) contexts_.emplace(device, std::make_unique<Context>());
+    return *contexts_.find(device)->second;
+  }
+
+ private:
+  Contexts contexts_;
+};
+
+thread_local ThreadContexts thread_contexts;
 
 }  // namespace
 
-Lease::Lease(Device device) : device_(device), scope_(device), context_(borrow(device)) {
+Lease::Lease(Device device) : scope_(device), context_(&thread_contexts.on(device.index)) {
   CUDNN_CALL(cudnnSetStream, context_->handle, scope_.stream);
-}
-
-Lease::~Lease() {
-  const std::lock_guard lock(pool().mutex);
-  pool().idle_by_device[device_.index].push_back(std::move(context_));
 }
 
 cudnnHandle_t Lease::handle() const { return context_->handle; }

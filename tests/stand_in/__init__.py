@@ -98,9 +98,14 @@ def installed():
         supports_bfloat16=lambda device: True,
         capturing_graph=lambda device: False,
         wait_for=lambda device: None,
+        upload=lambda tensor, device: tensor,
     )
     try:
-        with surroundings, mock.patch.object(_fake, "runs_on_cudnn", lambda input: True):
+        # Compiled graphs differ from the CPU engine's in their reserve sizes.
+        cache_key = torch.compiler.config.patch(
+            cache_key_tag=torch.compiler.config.cache_key_tag + "stand-in"
+        )
+        with surroundings, cache_key, mock.patch.object(_fake, "runs_on_cudnn", lambda input: True):
             yield
     finally:
         library._destroy()

@@ -117,8 +117,8 @@ struct Problem {
   }
   static size_t reserve_bytes(const Net& net, const Data& x) {
     return sizeof(Reserve) +
-           x.rows() * std::max(net.passes() * net.hidden * net.gates, x.width) *
-               net.element_bytes() +
+           size_t{1} * x.steps * x.batch *
+               std::max(net.passes() * net.hidden * net.gates, x.width) * net.element_bytes() +
            setting("extra_reserve");
   }
 

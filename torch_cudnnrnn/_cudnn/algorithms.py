@@ -1,5 +1,6 @@
 """Chooses among cuDNN's algorithms."""
 
+import math
 import threading
 import time
 from collections import OrderedDict
@@ -22,14 +23,18 @@ _winners: OrderedDict[Any, int] = OrderedDict()
 _tuning = threading.Lock()  # two threads timing at once would spoil each other's figures
 
 
-def choose(call: Call, math_type: int, training: bool) -> int:
-    """For a full or packed batch."""
+_RAGGED = "sequences of different lengths (lengths, resets or packed input)"
+
+
+def choose(calls: list[Call], math_type: int, training: bool) -> int:
+    """For the full or packed batches that one call was cut into."""
+    call = calls[0]
     if call.algorithm in ("auto", "standard"):
         return STANDARD
     ops.check.default(*call)
     if call.algorithm == "autotune":
-        return _autotuned(call, math_type, training)
-    obstacle = _obstacle(call.algorithm, call, training)
+        return STANDARD if len(calls) > 1 else _autotuned(call, math_type, training)
+    obstacle = _RAGGED if len(calls) > 1 else _obstacle(call.algorithm, call, training)
     if obstacle:
         raise RuntimeError(
             f"algorithm='{call.algorithm}' cannot serve {obstacle}; use 'auto' or 'autotune'"
@@ -42,7 +47,7 @@ def _obstacle(name: str, call: Call, training: bool) -> str | None:
     if name == "standard":
         return None
     if call.batch_sizes is not None and call.batch_sizes[-1] != batch_size(call):
-        return "sequences of different lengths (lengths, resets or packed input)"
+        return _RAGGED
     if call.proj_size:
         return "proj_size"
     if call.skip_input:
@@ -76,7 +81,8 @@ def _autotuned(call: Call, math_type: int, training: bool) -> int:
             if runtime.capturing_graph(x.device):
                 return STANDARD
             times = {code: _seconds(call, code, math_type, training) for code in candidates}
-            # If all fail, the standard algorithm comes first and reports its own error.
+            if math.isinf(min(times.values())):
+                return STANDARD  # to report its own error, which may pass
             _winners[problem] = min(times, key=times.__getitem__)
             if len(_winners) > _MOST_WINNERS:
                 _winners.popitem(last=False)

@@ -6,6 +6,7 @@ run once per device and combination of options.
 
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -13,13 +14,13 @@ from torch import Tensor
 from .._call import Call, differentiable, map_differentiable, replace, result_shapes, weight_roles
 from .._cells import CELLS
 from .._native import ops
-from .._private import autograd_inside_kernel
 from .._reference import reference
 from . import runtime
 from .algorithms import STANDARD
 
 _STEPS, _BATCH, _HIDDEN, _PROJECTED = 4, 4, 8, 4
 _TOLERANCE = 1e-3  # far above float32's rounding, far below any difference in meaning
+_REFUSALS = ("CUDNN_STATUS_NOT_SUPPORTED", "CUDNN_STATUS_BAD_PARAM", "cudnnGetRNNWeightParams gave")
 _verdicts: dict[object, str | None] = {}
 
 
@@ -78,10 +79,13 @@ def _compare(call: Call, device: torch.device, training: bool) -> str | None:
         try:
             found = _on_cudnn(case, device, with_gradients)
         except RuntimeError as error:
-            if "cudnn" not in str(error).lower():
+            if not any(sign in str(error) for sign in _REFUSALS):
                 raise  # out of memory, say, which tells nothing about the option
             return f"cuDNN refuses {names} ({error})"
-        pairs = zip(found, _on_reference(case, with_gradients), strict=True)
+        # A new thread is free of the caller's modes, hooks and transforms, and leaves them be.
+        with ThreadPoolExecutor(1) as pool:
+            expected = pool.submit(_on_reference, case, with_gradients).result()
+        pairs = zip(found, expected, strict=True)
         if not all(a.cpu().allclose(b, _TOLERANCE, _TOLERANCE, equal_nan=True) for a, b in pairs):
             return f"cuDNN's {names} differs from the documented one in its {aspect}"
     return None
@@ -106,13 +110,8 @@ def _on_cudnn(call: Call, device: torch.device, with_gradients: bool) -> list[Te
 
 
 def _on_reference(call: Call, with_gradients: bool) -> list[Tensor]:
-    with autograd_inside_kernel(), torch.autocast("cpu", enabled=False):
-        call = map_differentiable(
-            call, lambda tensor: tensor.clone().requires_grad_(with_gradients)
-        )
-        results = reference(call)
-        if with_gradients:
-            results += torch.autograd.grad(
-                results, differentiable(call), _result_grads(call, "cpu")
-            )
+    call = map_differentiable(call, lambda tensor: tensor.clone().requires_grad_(with_gradients))
+    results = reference(call)
+    if with_gradients:
+        results += torch.autograd.grad(results, differentiable(call), _result_grads(call, "cpu"))
     return [result.detach() for result in results]

@@ -50,3 +50,8 @@ def capturing_graph(device: torch.device) -> bool:
 
 def wait_for(device: torch.device) -> None:
     torch.cuda.current_stream(device).synchronize()
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Without making the host wait for the stream."""
+    return tensor.pin_memory().to(device, non_blocking=True)

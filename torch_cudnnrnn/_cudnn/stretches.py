@@ -1,4 +1,4 @@
-"""Turns lengths and resets into a packed batch of separate, non-empty sequences.
+"""Turns lengths and resets into packed batches of separate, non-empty sequences.
 
 cuDNN then sees neither padding nor a length of 0, for which its behaviour is undefined. A
 *stretch* is a sequence's run of steps between resets.
@@ -21,6 +21,8 @@ from .._call import (
     result_shapes,
     state_shapes,
 )
+from .._fake import MOST_SLOTS_PER_STEP
+from . import runtime
 
 Indices = NDArray[np.int64]
 
@@ -42,14 +44,55 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, -2)
 
 
+def _dense_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def _moved(source: Tensor, source_rows: Tensor, into: Tensor, rows: Tensor) -> Tensor:
     """Writes rows of `source` to rows of `into`, which must be contiguous and ours."""
     _flat(into).index_copy_(0, rows, _flat(source).index_select(0, source_rows))
     return into
 
 
+def _cut_into_batches(lengths: Indices, budget: int) -> list[slice]:
+    """Cuts falling lengths into runs of similar ones.
+
+    cuDNN's memory goes by a batch's longest length times its size, so one long stretch among many
+    short ones would multiply it. Each run's longest length is under half the previous one's.
+    """
+    if lengths.max(initial=0) * len(lengths) <= MOST_SLOTS_PER_STEP * budget:
+        return [slice(0, len(lengths))]
+    runs, start = [], 0
+    while start < len(lengths):
+        rest = lengths[start:]
+        fits = rest[0] * np.arange(1, len(rest) + 1) <= MOST_SLOTS_PER_STEP * np.cumsum(rest)
+        runs.append(slice(start, start + int(fits.sum())))
+        start = runs[-1].stop
+    return runs
+
+
+def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+
+
+class Unchanged:
+    """The mapping for a call that cuDNN takes as it is."""
+
+    def __init__(self, call: Call) -> None:
+        self.calls = [call]
+
+    def unpack_results(self, results: Sequence[list[Tensor]]) -> list[Tensor]:
+        return results[0]
+
+    def pack_backward(self, backward: Backward) -> list[Backward]:
+        return [backward]
+
+    def unpack_gradients(self, backward: Backward, grads: Sequence[list[Tensor]]) -> list[Tensor]:
+        return grads[0]
+
+
 class Stretches:
-    """The mapping between a validated call and its packed form, `self.call`."""
+    """The mapping between a validated call and its packed form, `self.calls`."""
 
     def __init__(self, call: Call) -> None:
         self._original = call
@@ -74,10 +117,19 @@ class Stretches:
         begins = reset | (step == 0)
         stretch = np.cumsum(begins) - 1
         stretch_lengths = np.bincount(stretch)
-        slot = np.argsort(np.argsort(-stretch_lengths, kind="stable"))[stretch]
-        batch_sizes = _longer_than(stretch_lengths)
-        source_rows = np.empty_like(row)
-        source_rows[_starts(batch_sizes)[tokens - tokens[begins][stretch]] + slot] = row
+        order = np.argsort(-stretch_lengths, kind="stable")
+        slot, position = np.argsort(order)[stretch], tokens - tokens[begins][stretch]
+
+        source_rows, all_batch_sizes, first_row = np.empty_like(row), [], 0
+        self._batches: list[tuple[slice, slice]] = []  # the packed rows and the slots of each
+        for slots in _cut_into_batches(stretch_lengths[order], len(step_rows) * batch):
+            batch_sizes = _longer_than(stretch_lengths[order[slots]])
+            inside = (slot >= slots.start) & (slot < slots.stop)
+            within = _starts(batch_sizes)[position[inside]] + slot[inside] - slots.start
+            source_rows[first_row + within] = row[inside]
+            all_batch_sizes.append(torch.from_numpy(batch_sizes))
+            self._batches.append((slice(first_row, first_row + len(within)), slots))
+            first_row += len(within)
 
         # Initial states enter, and final states leave, at a sequence's outermost stretches.
         self._count, filled = len(stretch_lengths), np.flatnonzero(lengths)
@@ -91,53 +143,52 @@ class Stretches:
 
         # One upload for all the indices.
         parts = [source_rows, outer[fed], entries[fed], outer.ravel(), exits.ravel()]
-        indices = torch.from_numpy(np.concatenate(parts)).to(call.input.device)
+        indices = runtime.upload(torch.from_numpy(np.concatenate(parts)), call.input.device)
         self._rows, self._fed, self._entries, self._filled, self._exits = indices.split(
             [len(part) for part in parts]
         )
-        self.call = replace(
-            call,
-            input=self._gather(call.input),
-            states=self._packed_states(initial_states(call), self._fed, self._entries),
-            batch_sizes=torch.from_numpy(batch_sizes),
-            lengths=None,
-            resets=None,
-        )
+        input = self._gather(call.input)
+        states = self._packed_states(initial_states(call), self._fed, self._entries)
+        plain = replace(call, lengths=None, resets=None)
+        self.calls = [
+            replace(
+                plain, input=input[rows], states=[s[:, slots] for s in states], batch_sizes=sizes
+            )
+            for (rows, slots), sizes in zip(self._batches, all_batch_sizes, strict=True)
+        ]
 
-    def unpack_results(self, results: Sequence[Tensor]) -> list[Tensor]:
+    def unpack_results(self, results: Sequence[list[Tensor]]) -> list[Tensor]:
+        outputs, *packed_finals = zip(*results, strict=True)
         # An empty sequence keeps its initial state.
         finals = [
-            _moved(
-                packed,
-                self._exits,
-                state.clone(memory_format=torch.contiguous_format),
-                self._filled,
-            )
-            for packed, state in zip(results[1:], initial_states(self._original), strict=True)
+            _moved(_joined(parts, 1), self._exits, _dense_copy(state), self._filled)
+            for parts, state in zip(packed_finals, initial_states(self._original), strict=True)
         ]
-        return [self._scatter(results[0], result_shapes(self._original)[0]), *finals]
+        return [self._scatter(_joined(outputs, 0), result_shapes(self._original)[0]), *finals]
 
-    def pack_backward(self, backward: Backward) -> Backward:
+    def pack_backward(self, backward: Backward) -> list[Backward]:
+        output = self._gather(backward.output)
+        grad = None if backward.grad_output is None else self._gather(backward.grad_output)
         grad_states = self._packed_states(self._final_grads(backward), self._filled, self._exits)
-        return backward._replace(
-            output=self._gather(backward.output),
-            grad_output=None
-            if backward.grad_output is None
-            else self._gather(backward.grad_output),
-            grad_h=grad_states[0],
-            grad_c=grad_states[1] if len(grad_states) > 1 else None,
-        )
+        return [
+            backward._replace(
+                output=output[rows],
+                grad_output=None if grad is None else grad[rows],
+                grad_h=grad_states[0][:, slots],
+                grad_c=grad_states[1][:, slots] if len(grad_states) > 1 else None,
+            )
+            for rows, slots in self._batches
+        ]
 
-    def unpack_gradients(self, backward: Backward, packed: Sequence[Tensor]) -> list[Tensor]:
-        grads = list(packed)
+    def unpack_gradients(self, backward: Backward, grads: Sequence[list[Tensor]]) -> list[Tensor]:
+        packed, found = zip(*grads, strict=True), []
         if backward.wants_input:
-            grads[0] = self._scatter(grads[0], self._original.input.shape)
-        if backward.wants_states:
-            for i, final_grad in enumerate(self._final_grads(backward), backward.wants_input):
-                grad = final_grad.clone(memory_format=torch.contiguous_format)
-                _flat(grad).index_fill_(0, self._filled, 0)
-                grads[i] = _moved(grads[i], self._entries, grad, self._fed)
-        return grads
+            found.append(self._scatter(_joined(next(packed), 0), self._original.input.shape))
+        for final_grad in self._final_grads(backward) if backward.wants_states else []:
+            grad = _dense_copy(final_grad)
+            _flat(grad).index_fill_(0, self._filled, 0)
+            found.append(_moved(_joined(next(packed), 1), self._entries, grad, self._fed))
+        return found + [sum(parts[1:], parts[0]) for parts in packed]
 
     def _gather(self, tensor: Tensor) -> Tensor:
         return _flat(tensor).index_select(0, self._rows)

@@ -59,6 +59,8 @@ class BackwardLoop {
         worker_.meet_team();  // the next block overwrites what the others may still be reading
       }
     });
+    if (!Cell::kSplitsProducts)
+      input_gradient_.copy_bias_to(pass.grad_weights[WeightRole::kRecurrentBias]);
   }
 
  private:
@@ -68,8 +70,9 @@ class BackwardLoop {
     using enum WeightRole;
     const auto pack = [&](PackedRows<T>& packed, WeightRole role, int64_t rows, int64_t width,
                           Range columns) {
-      const T* first = pass.weights[role] + columns.begin;
-      packed.pack(rows, [&](int64_t row) { return first + row * width; });
+      as_stored(pass.weights[role], pass.weights.bfloat16_matrices, [&](const auto* matrix) {
+        packed.pack(rows, [&](int64_t row) { return matrix + row * width + columns.begin; });
+      });
     };
     if (has_input_matrix_ && pass.grad_input.data) {
       pack(input_weights_, kInput, model_.gate_rows(), input_size_, inputs_);
@@ -82,7 +85,8 @@ class BackwardLoop {
     const PassWeights<T>& grads = pass.grad_weights;
     if (!grads[kRecurrent]) return;
     input_gradient_.bind(grad_from_input_, grads[kInput], grads[kInputBias]);
-    recurrent_gradient_.bind(grad_from_state_, grads[kRecurrent], grads[kRecurrentBias]);
+    recurrent_gradient_.bind(grad_from_state_, grads[kRecurrent],
+                             Cell::kSplitsProducts ? grads[kRecurrentBias] : nullptr);
     projection_gradient_.bind(grad_projected_, grads[kProjection], nullptr);
   }
 
@@ -143,6 +147,7 @@ class BackwardLoop {
       const T* grad_above = projected ? pass.zeros : grad_output(pass, t, slot);
       T *grad_from_input = grad_from_input_[token], *grad_from_state = grad_from_state_[token];
       T* unprojected = projected ? unprojected_[token] : nullptr;
+      prefetch_step_after(pass, t, slot);
 
       for_each_vector<T>(units_.size(), [&](int64_t offset, auto extent) RNN_INLINE_LAMBDA {
         const int64_t unit = first + offset;
@@ -174,6 +179,22 @@ class BackwardLoop {
         }
       });
     }
+  }
+
+  // A step's rows lie too far from the last one's for the processor to guess them.
+  RNN_INLINE void prefetch_step_after(const PassType& pass, int64_t t, int64_t slot) const {
+    const int64_t direction = pass.reverse ? 1 : -1, next = t + direction;
+    const int64_t after_next = next + direction, length = schedule_.length(slot);
+    if (after_next < 0 || after_next >= length) return;
+    for (int k = 0; k < Cell::kSaved; ++k) {
+      const int64_t step = Cell::kHasMemory && k == 0 ? after_next : next;
+      prefetch_row(pass.saved.at(schedule_, step, slot) + k * model_.hidden_size + units_.begin,
+                   units_.size());
+    }
+    if (pass.grad_weights[WeightRole::kInput])
+      prefetch_row(pass.input.at(schedule_, t, slot), input_size_);
+    prefetch_row(grad_output(pass, next, slot), outputs_.size());
+    prefetch_row(pass.output.at(schedule_, after_next, slot) + outputs_.begin, outputs_.size());
   }
 
   void write_input_gradients(const PassType& pass, const Walk& walk, Range block) {

@@ -37,11 +37,13 @@ class ForwardLoop {
 
   void run(const PassType& pass) {
     using enum WeightRole;
+    const bool bfloat16 = pass.weights.bfloat16_matrices;
     const int64_t hidden = model_.hidden_size;
     if (has_input_matrix_)
-      input_.set_weights(pass.weights[kInput], pass.weights[kInputBias], hidden);
-    recurrent_.set_weights(pass.weights[kRecurrent], pass.weights[kRecurrentBias], hidden);
-    if (model_.proj_size) projection_.set_weights(pass.weights[kProjection], nullptr, 0);
+      input_.set_weights(pass.weights[kInput], bfloat16, pass.weights[kInputBias], hidden);
+    recurrent_.set_weights(pass.weights[kRecurrent], bfloat16, pass.weights[kRecurrentBias],
+                           hidden);
+    if (model_.proj_size) projection_.set_weights(pass.weights[kProjection], bfloat16, nullptr, 0);
 
     worker_.for_each_chunk([&](Range slots) {
       const Walk walk(schedule_, slots, pass.reverse);

@@ -29,22 +29,25 @@ class Linear {
         depth_(depth),
         access_(access),
         layout_(width_, usual_rows),
-        weight_rows_(memory.take<const T*>(round_up(width_, kLanes<T>))),
+        row_offsets_(memory.take<int64_t>(round_up(width_, kLanes<T>))),
         bias_(memory.take<T>(width_)),
         panels_(memory.take<T>(depth * packed_columns())) {}
 
   // `gate_rows` is the height of each gate in `matrix` and `bias`. The bias may be null.
-  void set_weights(const T* matrix, const T* bias, int64_t gate_rows) {
+  void set_weights(const T* matrix, bool bfloat16, const T* bias, int64_t gate_rows) {
+    matrix_ = matrix;
+    bfloat16_ = bfloat16;
     for (int gate = 0; gate < gates_; ++gate) {
       const int64_t first = gate * gate_rows + units_.begin, column = gate * units_.size();
-      for (int64_t i = 0; i < units_.size(); ++i) {
-        weight_rows_[column + i] = matrix + (first + i) * depth_;
+      for (int64_t i = 0, count = units_.size(), depth = depth_, *to = row_offsets_ + column;
+           i < count; ++i) {
+        to[i] = (first + i) * depth;
       }
       if (bias) copy_row(bias + first, units_.size(), bias_ + column);
     }
     if (!bias) std::fill_n(bias_, width_, T{0});
     // The lanes past the last column are computed and dropped; any real row will do for them.
-    std::fill(weight_rows_ + width_, weight_rows_ + round_up(width_, kLanes<T>), matrix);
+    std::fill(row_offsets_ + width_, row_offsets_ + round_up(width_, kLanes<T>), 0);
 
     if (access_ != WeightAccess::kPacked) return;
     for (int64_t p = 0; p < layout_.count(); ++p) {
@@ -53,10 +56,11 @@ class Linear {
   }
 
   void apply(const T* const* inputs, int64_t count, T* const* results) {
-    if (access_ == WeightAccess::kInPlace) return apply_in_place(inputs, count, results);
-    backwards_ = !backwards_;  // start with the panels that are still in cache
-    for (int64_t i = 0; i < layout_.count(); ++i) {
-      const Range columns = layout_.columns(backwards_ ? layout_.count() - 1 - i : i);
+    if (access_ == WeightAccess::kInPlace) {
+      return as_stored(matrix_, bfloat16_,
+                       [&](const auto* matrix) { apply_in_place(matrix, inputs, count, results); });
+    }
+    layout_.sweep(count, [&](Range columns) {
       T* panel = panels_;
       if (access_ == WeightAccess::kPacked) {
         panel += columns.begin * depth_;
@@ -64,7 +68,7 @@ class Linear {
         pack_panel(columns, panel);
       }
       multiply_panel<T>({inputs, count}, panel, depth_, columns, {results, false, bias_});
-    }
+    });
   }
 
  private:
@@ -76,13 +80,18 @@ class Linear {
   }
 
   void pack_panel(Range columns, T* panel) const {
+    as_stored(matrix_, bfloat16_, [&](const auto* matrix) { pack_panel(matrix, columns, panel); });
+  }
+
+  template <class Stored>
+  void pack_panel(const Stored* matrix, Range columns, T* panel) const {
     const int64_t stride = round_up(columns.size(), kWidth);
     for (int64_t column = 0; column < stride; column += kWidth) {
-      const T* const* rows = weight_rows_ + columns.begin + column;
+      const int64_t* rows = row_offsets_ + columns.begin + column;
       for_each_vector<T>(depth_, [&](int64_t k, auto extent) RNN_INLINE_LAMBDA {
         Vec<T> square[kWidth];
         RNN_UNROLL
-        for (int i = 0; i < kWidth; ++i) square[i] = load(rows[i] + k, extent);
+        for (int i = 0; i < kWidth; ++i) square[i] = load(matrix + rows[i] + k, extent);
         transpose(square);
         T* to = panel + k * stride + column;
         RNN_UNROLL
@@ -94,7 +103,8 @@ class Linear {
   }
 
   // One dot product per lane.
-  RNN_INLINE Vec<T> dot_products(const T* const* rows, const T* input) const {
+  template <class Stored>
+  RNN_INLINE Vec<T> dot_products(const Stored* matrix, const int64_t* rows, const T* input) const {
     constexpr int kTogether = std::min(kWidth, 8);
     Vec<T> sums[kWidth];
     RNN_UNROLL
@@ -105,16 +115,18 @@ class Linear {
         const Vec<T> x = load(input + k, extent);
         RNN_UNROLL
         for (int i = 0; i < kTogether; ++i)
-          sums[first + i] += x * load(rows[first + i] + k, extent);
+          sums[first + i] += x * load(matrix + rows[first + i] + k, extent);
       });
     }
     return sum_each(sums);
   }
 
-  void apply_in_place(const T* const* inputs, int64_t count, T* const* results) const {
+  template <class Stored>
+  void apply_in_place(const Stored* matrix, const T* const* inputs, int64_t count,
+                      T* const* results) const {
     for_each_vector<T>(width_, [&](int64_t column, auto extent) RNN_INLINE_LAMBDA {
       for (int64_t i = 0; i < count; ++i) {
-        const Vec<T> products = dot_products(weight_rows_ + column, inputs[i]);
+        const Vec<T> products = dot_products(matrix, row_offsets_ + column, inputs[i]);
         store(results[i] + column, products + load(bias_ + column, extent), extent);
       }
     });
@@ -125,9 +137,10 @@ class Linear {
   int64_t width_, depth_;
   WeightAccess access_;
   PanelLayout<T> layout_;
-  const T** weight_rows_;
+  const T* matrix_ = nullptr;
+  bool bfloat16_ = false;
+  int64_t* row_offsets_;
   T *bias_, *panels_;
-  bool backwards_ = false;
 };
 
 }  // namespace cudnnrnn::cpu::RNN_TARGET

@@ -50,13 +50,16 @@ struct TileColumn {
   const T* addend;  // null to add to C itself
 };
 
+// While it works, it prefetches one vector per unit of depth from `upcoming`.
 template <class T, int kRows, int kVectors>
-void multiply_tile(const TileColumn<T>& job, const T* const* left, T* const* result) {
+void multiply_tile(const TileColumn<T>& job, const T* const* left, T* const* result,
+                   const T* upcoming) {
   Vec<T> sums[kRows][kVectors];
   const T* rows[kRows];
   RNN_UNROLL
   for (int r = 0; r < kRows; ++r) {
     rows[r] = left[r];
+    prefetch_row(result[r] + job.column, kVectors * kLanes<T>);
     RNN_UNROLL
     for (int v = 0; v < kVectors; ++v) sums[r][v] = Vec<T>{};
   }
@@ -65,6 +68,7 @@ void multiply_tile(const TileColumn<T>& job, const T* const* left, T* const* res
   const T* const panel_end = panel + job.depth * kVectors * kLanes<T>;
   const int64_t stride = job.depth_stride;
   int64_t index = job.first_index;
+
   do {
     Vec<T> right[kVectors];
     RNN_UNROLL
@@ -75,6 +79,8 @@ void multiply_tile(const TileColumn<T>& job, const T* const* left, T* const* res
       RNN_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[r][v] += element * right[v];
     }
+    if constexpr (kRows > 2) __builtin_prefetch(upcoming, 0, 2);
+    upcoming += kLanes<T>;
     index += stride;
     panel += kVectors * kLanes<T>;
   } while (panel != panel_end);
@@ -102,7 +108,7 @@ void multiply_tile(const TileColumn<T>& job, const T* const* left, T* const* res
 }
 
 template <class T>
-using TileFunction = void (*)(const TileColumn<T>&, const T* const*, T* const*);
+using TileFunction = void (*)(const TileColumn<T>&, const T* const*, T* const*, const T*);
 
 template <class T, size_t... kIndex>
 constexpr auto make_tile_table(std::index_sequence<kIndex...>) {
@@ -122,13 +128,15 @@ template <class T>
 RNN_INLINE void multiply_panel(const LeftRows<T>& left, const T* panel, int64_t depth,
                                Range columns, const ResultRows<T>& result) {
   alignas(kCacheLine) static constexpr T kZeros[kMostTileVectors * kLanes<T>] = {};
-  // Every tile reads the same stretch of the panel before any moves on, so that it stays in L1.
-  constexpr int64_t kStretchVectors = (32 << 10) / RNN_VECTOR_BYTES;
+  // Every tile reads the same stretch of the panel before any moves on, so that it stays close.
+  constexpr int64_t kStretchVectors = (48 << 10) / RNN_VECTOR_BYTES;
+  constexpr int64_t kLongestStretch = 1024;  // longer running sums lose accuracy
 
   const int vectors = static_cast<int>(ceil_div(columns.size(), kLanes<T>));
   const TileFunction<T>* functions = &kTiles<T>[(vectors - 1) * kMostTileRows];
   const EvenSplit tiles = EvenSplit::at_most(left.count, tile_rows(vectors));
-  const EvenSplit stretches = EvenSplit::at_most(depth, kStretchVectors / vectors);
+  const EvenSplit stretches =
+      EvenSplit::at_most(depth, tiles.parts() > 1 ? kStretchVectors / vectors : kLongestStretch);
   const T* first_addend = result.bias ? result.bias + columns.begin : kZeros;
 
   for (int64_t s = 0; s < stretches.parts(); ++s) {
@@ -142,7 +150,9 @@ RNN_INLINE void multiply_panel(const LeftRows<T>& left, const T* panel, int64_t 
                             s || result.accumulate ? nullptr : first_addend};
     for (int64_t i = 0; i < tiles.parts(); ++i) {
       const Range rows = tiles[i];
-      functions[rows.size() - 1](job, left.rows + rows.begin, result.rows + rows.begin);
+      // The first few tiles share the fetching of the next stretch.
+      const T* upcoming = job.panel + (i < vectors ? vectors + i : 0) * stretch.size() * kLanes<T>;
+      functions[rows.size() - 1](job, left.rows + rows.begin, result.rows + rows.begin, upcoming);
     }
   }
 }
@@ -160,9 +170,18 @@ class PanelLayout {
     return {vectors_[panel].begin * kLanes<T>, std::min(vectors_[panel].end * kLanes<T>, width_)};
   }
 
+  // A product with few rows is bound by reading B, so every other one goes backwards, starting
+  // with the panels that are still in cache. With more rows, tiles prefetch what lies ahead.
+  template <class Visit>
+  RNN_INLINE void sweep(int64_t rows, Visit visit) {
+    backwards_ = !backwards_ && rows <= kMostTileRows;
+    for (int64_t i = 0; i < count(); ++i) visit(columns(backwards_ ? count() - 1 - i : i));
+  }
+
  private:
   int64_t width_;
   EvenSplit vectors_;
+  bool backwards_ = false;
 };
 
 // A B whose rows are rows in memory.
@@ -178,7 +197,7 @@ class PackedRows {
   void pack(int64_t depth, RowAt row_at) {
     depth_ = depth;
     for (int64_t k = 0; k < depth; ++k) {
-      const T* row = row_at(k);
+      const auto* row = row_at(k);
       for (int64_t p = 0; p < layout_.count(); ++p) {
         const Range columns = layout_.columns(p);
         T* to = data_ + columns.begin * depth + k * round_up(columns.size(), kLanes<T>);
@@ -190,18 +209,15 @@ class PackedRows {
   }
 
   void multiply(const LeftRows<T>& left, const ResultRows<T>& result) {
-    backwards_ = !backwards_;  // start with the panels that are still in cache
-    for (int64_t i = 0; i < layout_.count(); ++i) {
-      const Range columns = layout_.columns(backwards_ ? layout_.count() - 1 - i : i);
+    layout_.sweep(left.count, [&](Range columns) {
       multiply_panel(left, data_ + columns.begin * depth_, depth_, columns, result);
-    }
+    });
   }
 
  private:
   PanelLayout<T> layout_;
   T* data_;
   int64_t depth_ = 0;
-  bool backwards_ = false;
 };
 
 // Scratch rows, with the list of pointers that the products take.

@@ -35,7 +35,7 @@ RNN_INLINE int lanes_in(Part part) {
   return part.lanes;
 }
 
-template <class T>
+template <std::floating_point T>
 RNN_INLINE Vec<T> load(const T* from, Whole = {}) {
   typedef Vec<T> Unaligned __attribute__((aligned(alignof(T))));
   return *reinterpret_cast<const Unaligned*>(from);
@@ -89,7 +89,7 @@ RNN_INLINE Vec<float> at_most(Vec<float> x, float high) { return _mm256_min_ps(s
 
 #else
 
-template <class T>
+template <std::floating_point T>
 RNN_INLINE Vec<T> load(const T* from, Part part) {
   Vec<T> value{};
   RNN_UNROLL
@@ -108,6 +108,29 @@ RNN_INLINE void store(T* to, Vec<T> value, Part part) {
 }
 
 #endif
+
+template <class Extent>
+RNN_INLINE Vec<float> load(const BFloat16* from, Extent extent) {
+  typedef uint16_t Narrow __attribute__((vector_size(RNN_VECTOR_BYTES / 2)));
+  Narrow bits{};
+  std::memcpy(&bits, from, lanes_in<float>(extent) * sizeof(BFloat16));
+#if RNN_VECTOR_BYTES == 64
+  return (Vec<float>)((Vec<uint32_t>)_mm512_maskz_cvtepu16_epi32(0xFFFF, (__m256i)bits) << 16);
+#elif RNN_VECTOR_BYTES == 32
+  return (Vec<float>)((Vec<uint32_t>)_mm256_cvtepu16_epi32((__m128i)bits) << 16);
+#else
+  return (Vec<float>)(__builtin_convertvector(bits, Vec<uint32_t>) << 16);
+#endif
+}
+
+// Calls visit with a pointer to a matrix in the type that it is stored in.
+template <class T, class Visit>
+RNN_INLINE void as_stored(const T* matrix, bool bfloat16, Visit visit) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (bfloat16) return visit(reinterpret_cast<const BFloat16*>(matrix));
+  }
+  visit(matrix);
+}
 
 template <class V>
 RNN_INLINE V at_least(V x, Scalar<V> low) {
@@ -139,6 +162,11 @@ RNN_INLINE void add_rows(const T* a, const T* b, int64_t width, T* sum) {
   for_each_vector<T>(width, [&](int64_t i, auto extent) RNN_INLINE_LAMBDA {
     store(sum + i, load(a + i, extent) + load(b + i, extent), extent);
   });
+}
+
+template <class T>
+RNN_INLINE void prefetch_row(const T* row, int64_t width) {
+  for (int64_t i = 0; i < width; i += kCacheLine / sizeof(T)) __builtin_prefetch(row + i, 0, 2);
 }
 
 template <int kFirst, class V, size_t... kLane>

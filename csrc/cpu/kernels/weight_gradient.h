@@ -18,7 +18,8 @@ class WeightGradient {
         width_(width),
         inputs_(memory, block_tokens, width, std::numeric_limits<int64_t>::max()),
         grad_columns_(memory.take<const T*>(gates * units.size())),
-        matrix_rows_(memory.take<T*>(gates * units.size())) {}
+        matrix_rows_(memory.take<T*>(gates * units.size())),
+        block_sums_(memory.take<T>(round_up(units.size(), kLanes<T>))) {}
 
   // Row i of `grads` is the gradient of the product for a block's token i.
   void bind(const RowBuffer<T>& grads, T* matrix, T* bias) {
@@ -47,25 +48,40 @@ class WeightGradient {
     started_ = true;
   }
 
+  void copy_bias_to(T* other) const {
+    for (int gate = 0; bias_ && gate < gates_; ++gate) {
+      const int64_t first = gate * gate_rows_ + units_.begin;
+      copy_row(bias_ + first, units_.size(), other + first);
+    }
+  }
+
  private:
   static constexpr int64_t kBandRows = 192;
 
+  // Several rows at a time, along the rows: a walk down the columns would wait on every load.
   void add_to_bias(int64_t tokens) const {
-    const RowBuffer<T>& grads = *grads_;
     for (int gate = 0; gate < gates_; ++gate) {
       const int64_t first = gate * gate_rows_ + units_.begin;
-      for_each_vector<T>(units_.size(), [&](int64_t offset, auto extent) RNN_INLINE_LAMBDA {
-        const int64_t column = first + offset;
-        Vec<T> even{}, odd{};
-        for (int64_t token = 0; token + 1 < tokens; token += 2) {
-          even += load(grads[token] + column, extent);
-          odd += load(grads[token + 1] + column, extent);
-        }
-        if (tokens % 2) even += load(grads[tokens - 1] + column, extent);
-        const Vec<T> so_far = started_ ? load(bias_ + column, extent) : Vec<T>{};
-        store(bias_ + column, so_far + (even + odd), extent);
-      });
+      if (!started_) std::fill_n(bias_ + first, units_.size(), T{0});
+      int64_t token = 0;
+      for (; token + 8 <= tokens; token += 8) add_rows_to_sums<8>(token, first, token == 0);
+      for (; token < tokens; ++token) add_rows_to_sums<1>(token, first, token == 0);
+      // Summing each block apart keeps the rounding error of long sequences down.
+      add_rows(bias_ + first, block_sums_, units_.size(), bias_ + first);
     }
+  }
+
+  template <int kRows>
+  RNN_INLINE void add_rows_to_sums(int64_t token, int64_t first, bool fresh) const {
+    const T* rows = (*grads_)[token] + first;
+    const int64_t stride = grads_->stride();
+    T* const sums = block_sums_;
+    for_each_vector<T>(units_.size(), [&](int64_t offset, auto extent) RNN_INLINE_LAMBDA {
+      Vec<T> sum = load(rows + offset, extent);
+      RNN_UNROLL
+      for (int r = 1; r < kRows; ++r) sum += load(rows + r * stride + offset, extent);
+      store(sums + offset, fresh ? sum : sum + load(sums + offset));
+    });
   }
 
   int gates_;
@@ -75,6 +91,7 @@ class WeightGradient {
   PackedRows<T> inputs_;
   const T** grad_columns_;
   T** matrix_rows_;
+  T* block_sums_;
   const RowBuffer<T>* grads_ = nullptr;
   T* bias_ = nullptr;
   bool started_ = false;
