@@ -11,6 +11,7 @@ namespace cudnnrnn {
 template <class... Parts>
 [[noreturn]] __attribute__((noinline, cold)) void fail(const Parts&... parts) {
   std::ostringstream message;
+  message.precision(15);
   (message << ... << parts);
   throw std::runtime_error(message.str());
 }

@@ -63,8 +63,8 @@ def check_prerequisites() -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
     if shutil.which(compiler) is None:
         raise SystemExit(
-            f"torch_cudnnrnn needs a C++20 compiler, but '{compiler}' was not found. Install g++ 11 "
-            "or clang 14 or later (on Debian or Ubuntu: apt install g++), or name one in CXX."
+            f"torch_cudnnrnn needs a C++20 compiler, but '{compiler}' was not found. Install "
+            "g++ or clang (on Debian or Ubuntu: apt install g++), or name one in CXX."
         )
 
 

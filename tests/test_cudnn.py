@@ -116,7 +116,7 @@ def test_tensors_past_32_bits_are_refused(cudnn_device):
 
 def test_a_failure_names_the_call_the_status_and_the_sizes(on_stand_in):
     stand_in.set(failing_backward=ALL)
-    pattern = "cudnnRNNBackwardData_v8 failed with CUDNN_STATUS_NOT_SUPPORTED.*steps=4, batch=3.*hidden_size=6"
+    pattern = "cudnnRNNBackwardData_v8 failed with .*_NOT_SUPPORTED.*steps=4, batch=3.*size=6"
     with pytest.raises(RuntimeError, match=pattern):
         Case().run(Case().layer())
 

@@ -1,5 +1,6 @@
 """The autograd.Functions. They run inside the `rnn` operator, so graphs record only that."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from . import _vmap
 from ._call import FIRST_OPTION, Call, differentiable, with_differentiable
 from ._fake import reserve_bytes
 from ._native import ops
-from ._private import in_forward_mode
+from ._private import dispatch_modes, in_forward_mode, transforms_active
 from ._reference import reference_gradients
 
 Wants = tuple[bool, bool, bool]  # the gradients of the input, of the states, of the weights
@@ -42,9 +43,22 @@ def tensors_of(call: Call) -> list[Any]:
 
 def _run_forward(call: Call) -> list[Tensor]:
     # A traced graph needs the reserve's size in advance; eager mode takes what the back end asks.
-    traced = type(call.input) not in (Tensor, torch.nn.Parameter)
+    traced = dispatch_modes() > 0 or type(call.input) not in (Tensor, torch.nn.Parameter)
     results: list[Tensor] = ops.rnn_forward.default(*call, reserve_bytes(call) if traced else None)
     return results
+
+
+def _run_backward(
+    recipe: Recipe, wants: Wants, tensors: Sequence[Any], sole_user: bool
+) -> list[Tensor]:
+    output, reserve_space, host_reserved = tensors[:3]
+    grads, call = tensors[3:6], recipe.call(tensors[6:])
+    if reserve_space is None:
+        output, *_, reserve_space, host_reserved = _run_forward(call)
+    found: list[Tensor] = ops.rnn_backward.default(
+        *call, output, reserve_space, *grads, *wants, host_reserved, sole_user
+    )
+    return found
 
 
 def _save(ctx: Any, recipe: Recipe, tensors: Sequence[Any], results: Sequence[Any]) -> None:
@@ -65,9 +79,12 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         found: list[Any] = reference_gradients(recipe.call(tensors), grads)
     else:
         wants = (needs[0], any(needs[1 : recipe.first_weight]), any(needs[recipe.first_weight :]))
-        arguments = (recipe, wants, output.detach(), reserve_space, host_reserved, *grads, *tensors)
-        plain = isinstance(ctx, Forward._backward_cls) and not torch.is_grad_enabled()  # type: ignore[attr-defined]
-        wanted = iter(Backward.forward(*arguments) if plain else Backward.apply(*arguments))
+        arguments = (output.detach(), reserve_space, host_reserved, *grads, *tensors)
+        # Under torch.func, several levels and several samples can share one reserve.
+        if ctx.transformed or transforms_active() or torch.is_grad_enabled():
+            wanted = iter(Backward.apply(recipe, wants, *arguments))
+        else:
+            wanted = iter(_run_backward(recipe, wants, arguments, sole_user=True))
         found = [next(wanted) if want else None for want in recipe.per_tensor(wants, len(needs))]
     needed = (grad if need else None for grad, need in zip(found, needs, strict=True))
     return None, *needed, *[None] * _UNDIFFERENTIABLE
@@ -80,6 +97,7 @@ class Forward(Function):
     def forward(ctx: Any, recipe: Recipe, *tensors: Any) -> tuple[Tensor, ...]:
         results = _run_forward(recipe.call(tensors))
         _save(ctx, recipe, tensors, results)
+        ctx.transformed = False
         return tuple(results)
 
     backward = staticmethod(_backward)
@@ -95,6 +113,7 @@ class TransformableForward(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
         _save(ctx, inputs[0], inputs[1:], output)
+        ctx.transformed = True
 
     backward = staticmethod(_backward)
 
@@ -122,13 +141,7 @@ class Backward(Function):
 
     @staticmethod
     def forward(recipe: Recipe, wants: Wants, *tensors: Any) -> tuple[Tensor, ...]:
-        output, reserve_space, host_reserved = tensors[:3]
-        grads, call = tensors[3:6], recipe.call(tensors[6:])
-        if reserve_space is None:
-            output, *_, reserve_space, host_reserved = _run_forward(call)
-        return tuple(
-            ops.rnn_backward.default(*call, output, reserve_space, *grads, *wants, host_reserved)
-        )
+        return tuple(_run_backward(recipe, wants, tensors, sole_user=False))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -163,10 +176,6 @@ class Backward(Function):
             folded = tensors_of(_vmap.fold_call(call, dims, size))
             results = Backward.apply(recipe, wants, None, None, None, *grads, *folded)
             return _vmap.unfold(results, [axis] * wants[0] + [1] * (len(results) - wants[0]), size)
-
-        def one_sample(output: Tensor, reserve_space: Tensor | None, *rest: Any) -> Any:
-            # cuDNN may use a reserve up, and here every sample needs it.
-            copy = None if reserve_space is None else reserve_space.clone()
-            return Backward.apply(recipe, wants, output, copy, *rest)
-
-        return _vmap.loop(one_sample, tensors, tensor_dims, size)
+        return _vmap.loop(
+            functools.partial(Backward.apply, recipe, wants), tensors, tensor_dims, size
+        )

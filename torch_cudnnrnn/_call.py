@@ -69,14 +69,16 @@ CALL_LENGTH = len(Call._fields)
 FIRST_OPTION = Call._fields.index("cell")
 
 
-def split_backward(arguments: Sequence[Any]) -> tuple[Call, Backward, Tensor]:
-    """Names the arguments of `rnn_backward`; the last is host_reserved."""
-    return Call(*arguments[:CALL_LENGTH]), Backward(*arguments[CALL_LENGTH:-1]), arguments[-1]
+def split_backward(arguments: Sequence[Any]) -> tuple[Call, Backward, Tensor, bool]:
+    """Names the arguments of `rnn_backward`; the last are host_reserved and sole_user."""
+    call, backward = Call(*arguments[:CALL_LENGTH]), Backward(*arguments[CALL_LENGTH:-2])
+    return call, backward, arguments[-2], arguments[-1]
 
 
 def replace(call: Call, **changes: Any) -> Call:
     # Not Call._replace, which torch.compile cannot follow in every release.
-    return Call(*[changes.get(name, call[i]) for i, name in enumerate(Call._fields)])
+    values: list[Any] = [changes.get(name, call[i]) for i, name in enumerate(Call._fields)]
+    return Call(*values)
 
 
 def directions(call: Call) -> int:
@@ -141,7 +143,7 @@ def layer_by_layer(
     run_layer: Callable[[Call], Sequence[Tensor]],
     between: Callable[[Tensor], Tensor] | None = None,
 ) -> list[Tensor]:
-    """Runs a stack as single-layer calls, passing what goes from one to the next through `between`."""
+    """Runs a stack as single-layer calls, with `between` applied from one to the next."""
     count, passes = directions(call), named_weights(call)
     flowing, finals = call.input, []
     for layer in range(call.num_layers):

@@ -56,7 +56,8 @@ def _checked(call: Call) -> Call:
     for tensor in differentiable(call):
         if tensor.device != call.input.device:
             raise RuntimeError(
-                f"weights and hx: expected the input's device {call.input.device}, got {tensor.device}"
+                f"weights and hx: expected the input's device {call.input.device}, "
+                f"got {tensor.device}"
             )
     for name in ("batch_sizes", "lengths", "resets"):
         _check_has_data(name, getattr(call, name), call)
@@ -64,7 +65,8 @@ def _checked(call: Call) -> Call:
     width = call.hidden_size if call.skip_input else call.weights[0].shape[-1]
     if call.input.shape[-1] != width:
         raise RuntimeError(
-            f"input.size(-1) must be equal to input_size. Expected {width}, got {call.input.shape[-1]}"
+            f"input.size(-1) must be equal to input_size. "
+            f"Expected {width}, got {call.input.shape[-1]}"
         )
     for state, shape in zip(call.states, state_shapes(call, batch_size(call)), strict=False):
         if not packed and state.shape != shape:
@@ -91,7 +93,7 @@ def _rnn_forward(*arguments: Any) -> list[Tensor]:
 
 
 def _rnn_backward(*arguments: Any) -> list[Tensor]:
-    call, backward, host_reserved = split_backward(arguments)
+    call, backward, host_reserved, _ = split_backward(arguments)
     _checked(call)
     for name, value in {**backward._asdict(), "host_reserved": host_reserved}.items():
         _check_has_data(name, value, call)

@@ -24,7 +24,7 @@ def _forward_flops(*arguments: Any, **_: Any) -> int:
 
 @register_flop_formula(ops.rnn_backward)
 def _backward_flops(*arguments: Any, **_: Any) -> int:
-    call, backward, _host_reserved = split_backward(arguments)
+    call, backward = split_backward(arguments)[:2]
     passes = named_weights(call)
     flops = _products(call, passes) * (2 if backward.wants_weights else 1)
     if not backward.wants_input and not call.skip_input:

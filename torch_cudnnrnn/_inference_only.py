@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ._call import Call, differentiable, map_differentiable
+from ._call import Call, map_differentiable
 from ._native import library, ops
 from ._private import in_forward_mode
 from ._stack import run_stack
@@ -46,9 +46,8 @@ class _GradientTrap(torch.autograd.Function):
 
 def run_for_inference(call: Call, sources: Sequence[Tensor]) -> list[Tensor]:
     """`sources` are the tensors that the call's were cut from."""
-    if in_forward_mode():
-        if any(forward_ad.unpack_dual(t).tangent is not None for t in differentiable(call)):
-            _refuse()
+    if in_forward_mode() and any(forward_ad.unpack_dual(t).tangent is not None for t in sources):
+        _refuse()
     if not torch.is_grad_enabled():
         return run_stack(call, None)
     results = run_stack(map_differentiable(call, Tensor.detach), None)

@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._call import Call, directions, layer_by_layer, named_weights
+from ._call import (
+    Call,
+    differentiable,
+    directions,
+    layer_by_layer,
+    named_weights,
+    replace,
+    with_differentiable,
+)
 from ._cells import CELLS
 from ._native import ops
 
@@ -63,34 +71,45 @@ def _attributes(call: Call) -> dict[str, Any]:
 
 
 class _TracedNode(torch.autograd.Function):
-    """One node for the TorchScript exporter, which runs the model as it traces."""
+    """One node for the TorchScript exporter, which runs the model as it traces.
+
+    Takes the node's inputs, which are what is exported, and then the call's, which are what runs.
+    """
 
     @staticmethod
-    def forward(ctx: Any, compute: Callable[[], Any], *_: Any) -> Any:
-        return compute()
+    def forward(ctx: Any, call: Callable[[], Call], count: int, *tensors: Any) -> Any:
+        lengths, *operands = tensors[count:]
+        output, *finals = ops.rnn.default(
+            *replace(with_differentiable(call(), operands), lengths=lengths)
+        )
+        return output.unflatten(2, (directions(call()), -1)).transpose(1, 2).contiguous(), *finals
 
     @staticmethod
-    def symbolic(graph: Any, _: Any, cell: str, attributes: Callable[[], Any], *inputs: Any) -> Any:
+    def symbolic(graph: Any, call: Callable[[], Call], count: int, *values: Any) -> Any:
         def absent() -> Any:
             value = graph.op("prim::Constant")
             value.setType(torch.OptionalType.ofTensor())
             return value
 
-        typed = {f"{k}_{'i' if isinstance(v, int) else 's'}": v for k, v in attributes().items()}
-        values = [absent() if value is None else value for value in inputs]
-        return graph.op(_NODES[cell][0], *values, outputs=1 + CELLS[cell].states, **typed)
+        typed = {
+            f"{k}_{'i' if isinstance(v, int) else 's'}": v for k, v in _attributes(call()).items()
+        }
+        inputs = [absent() if value is None else value for value in values[:count]]
+        return graph.op(
+            _NODES[call().cell][0], *inputs, outputs=1 + CELLS[call().cell].states, **typed
+        )
 
 
 def _node(call: Call, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
     """The node's Y, which is [steps, directions, batch, hidden], and its final states."""
-    attributes, count = _attributes(call), directions(call)
-
-    def compute() -> tuple[Tensor, ...]:
-        output, *finals = ops.rnn.default(*call)
-        return output.unflatten(2, (count, -1)).transpose(1, 2).contiguous(), *finals
-
     if torch.jit.is_tracing():
-        return tuple(_TracedNode.apply(compute, call.cell, lambda: attributes, *inputs))
+        # The tracer would take a bare Call for a tuple of tensors.
+        return tuple(
+            _TracedNode.apply(
+                lambda: call, len(inputs), *inputs, call.lengths, *differentiable(call)
+            )
+        )
+    attributes, count = _attributes(call), directions(call)
     steps, batch = call.input.shape[:2]
     state = (count, batch, call.hidden_size)
     shapes = [(steps, *state), *[state] * CELLS[call.cell].states]

@@ -59,7 +59,7 @@ def _transform_kernel(*arguments: Any) -> Sequence[Tensor]:
 
 
 def _batched_backward_kernel(*arguments: Any) -> list[Tensor]:
-    call, backward, _ = split_backward(arguments)
+    call, backward = split_backward(arguments)[:2]
     found = reference_gradients(call, [backward.grad_output, backward.grad_h, backward.grad_c])
     wants = (backward.wants_input, backward.wants_states, backward.wants_weights)
     wanted = Recipe(call).per_tensor(wants, len(found))

@@ -25,6 +25,7 @@ missing: list[str] = []
 # None means that a call without gradients goes through the autograd.Function like any other.
 below_autograd: Callable[[], Any] | None = _find("_C._AutoDispatchBelowAutograd", None)
 transforms_active: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: True)
+dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 1)
 any_autocast: Callable[[], bool] = _find("_C._is_any_autocast_enabled", lambda: True)
 graph_is_kept: Callable[[], bool] = _find(
     "_C._autograd._get_current_graph_task_keep_graph", lambda: True

@@ -5,7 +5,7 @@ They are defined here because the stable ABI of torch 2.11 cannot tag an operato
 
 import torch
 
-# Exported programs store the schema of `rnn`: it may only grow, by trailing arguments with defaults.
+# Exported programs store `rnn`'s schema: it may only grow, by trailing arguments with defaults.
 _CALL = (
     "Tensor input, Tensor[] states, Tensor[] weights, Tensor? batch_sizes, Tensor? lengths, "
     "Tensor? resets, str cell, int hidden_size, int num_layers, bool bidirectional, bool bias, "
@@ -22,8 +22,9 @@ _IN_GRAPHS = [
     f"rnn({_CALL}) -> Tensor[]",
     # Returns those, then reserve_space and host_reserved. A traced graph fixes reserve_bytes.
     f"rnn_forward({_CALL}, SymInt? reserve_bytes) -> Tensor[]",
-    # Returns the wanted gradients: of the input, of the initial states, of the weights.
-    f"rnn_backward({_BACKWARD}, Tensor host_reserved) -> Tensor[]",
+    # Returns the wanted gradients: of the input, of the initial states, of the weights. The sole
+    # user of a reserve may spoil it, if autograd is about to free the graph.
+    f"rnn_backward({_BACKWARD}, Tensor host_reserved, bool sole_user) -> Tensor[]",
 ]
 _INTERNAL = [
     # Validation alone, for the paths that rearrange a call before any back end sees it.

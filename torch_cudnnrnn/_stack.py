@@ -21,7 +21,7 @@ def as_step_tensor(name: str, value: Any, input: Tensor) -> Tensor:
     if isinstance(value, Tensor):
         return value if value.device == input.device or value.is_cpu else value.cpu()
     try:
-        # A copy of an array, since backward needs the values of now; torch refuses negative strides.
+        # An array is copied: it may change before backward, or have strides that torch refuses.
         plain = value.tolist() if hasattr(value, "tolist") else value
         return torch.tensor(plain, device="cpu") if torch.compiler.is_compiling() else _exact(plain)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:

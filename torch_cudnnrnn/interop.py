@@ -145,7 +145,8 @@ def from_keras(
     if len(weights) not in counts:
         raise ValueError(
             f"weights: expected {' or '.join(map(str, counts))} arrays (kernel, recurrent kernel "
-            f"and any bias, for each direction) with bidirectional={bidirectional}, got {len(weights)}"
+            f"and any bias, for each direction) with bidirectional={bidirectional}, "
+            f"got {len(weights)}"
         )
     tensors = [_tensor(f"weights[{i}]", weight) for i, weight in enumerate(weights)]
     per_pass = len(tensors) // directions

@@ -58,7 +58,7 @@ class _Recurrent(nn.RNNBase):
     # nn.RNNBase caches its weights in a list. We read them by name on every call instead, so
     # they cannot go stale, and bypass everything that keeps that list up.
 
-    __setattr__ = nn.Module.__setattr__
+    __setattr__ = nn.Module.__setattr__  # type: ignore[assignment]
     __getstate__ = nn.Module.__getstate__
     __setstate__ = nn.Module.__setstate__
     _apply = nn.Module._apply
@@ -117,7 +117,8 @@ class _Recurrent(nn.RNNBase):
         weights = self._current_weights()
         if input.dtype != weights[0].dtype and not any_autocast():
             raise ValueError(
-                f"RNN input dtype ({input.dtype}) does not match weight dtype ({weights[0].dtype}). "
+                f"RNN input dtype ({input.dtype}) "
+                f"does not match weight dtype ({weights[0].dtype}). "
                 f"Convert input: input.to({weights[0].dtype}), "
                 f"or convert model: model.to({input.dtype})"
             )
@@ -235,7 +236,8 @@ class _Recurrent(nn.RNNBase):
         for name, value in self._changed_options().items():
             if name != "algorithm":  # it never changes the function computed
                 raise ValueError(
-                    f"cannot {action}: torch.nn.{self._torch_class.__name__} has no {name}={value!r}"
+                    f"cannot {action}: "
+                    f"torch.nn.{self._torch_class.__name__} has no {name}={value!r}"
                 )
 
     def _become_torch_class(self) -> None:

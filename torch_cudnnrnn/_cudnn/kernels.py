@@ -138,7 +138,9 @@ def rnn_forward(*arguments: Any) -> list[Tensor]:
     return [*results, reserve, host.as_tensor()]
 
 
-def _one_backward(call: Call, backward: Backward, host: HostReserved, index: int) -> list[Tensor]:
+def _one_backward(
+    call: Call, backward: Backward, host: HostReserved, index: int, keep_reserve: bool
+) -> list[Tensor]:
     if call.input.numel() == 0:
         return [call.input.new_zeros(shape) for shape in wanted_shapes(call, backward)]
     choice = (host.algorithm, host.math_type)
@@ -147,7 +149,6 @@ def _one_backward(call: Call, backward: Backward, host: HostReserved, index: int
     else:
         start, end = [*host.starts, host.reserve_bytes][index : index + 2]
         output, reserve = backward.output, backward.reserve_space[start:end]
-    keep_reserve = host.reserve == FILLED and _private.graph_is_kept()
     grads: list[Tensor] = ops.cudnn_backward.default(
         *call, output, reserve, *backward[2:], *choice, keep_reserve
     )
@@ -155,15 +156,18 @@ def _one_backward(call: Call, backward: Backward, host: HostReserved, index: int
 
 
 def rnn_backward(*arguments: Any) -> list[Tensor]:
-    call, backward, host_reserved = split_backward(arguments)
+    call, backward, host_reserved, sole_user = split_backward(arguments)
     call, host = _with_steps_on_host(call), _read_host_reserved(host_reserved, backward)
     if host.reserve != FILLED or not _is_regular(call):
         ops.check_backward.default(*call, *backward)
     if host.reserve == DETOURED:
         return detour_gradients(call, backward)
     mapping = _mapping(call)
+    keep = host.reserve == FILLED and (not sole_user or _private.graph_is_kept())
     parts = enumerate(zip(mapping.calls, mapping.pack_backward(backward), strict=True))
-    return mapping.unpack_gradients(backward, [_one_backward(*part, host, i) for i, part in parts])
+    return mapping.unpack_gradients(
+        backward, [_one_backward(*part, host, i, keep) for i, part in parts]
+    )
 
 
 def _with_torchs_memory_error(kernel: Kernel) -> Kernel:

@@ -58,9 +58,23 @@ def _tiny_call(cell: str, projected: bool, skip_input: bool, clips: bool, clip_n
     states = [draw((4, _BATCH, size)) for size in (width, _HIDDEN)[: CELLS[cell].states]]
     clip_min, clip_max = (-0.3, 0.4) if clips else (None, None)
     return Call(
-        *(draw((_STEPS, _BATCH, _HIDDEN)), states, weights, None, None, None),
-        *(cell, _HIDDEN, 2, True, True, _PROJECTED if projected else 0, skip_input),
-        *(clip_min, clip_max, clip_nan, "standard"),
+        draw((_STEPS, _BATCH, _HIDDEN)),
+        states,
+        weights,
+        None,
+        None,
+        None,
+        cell,
+        _HIDDEN,
+        2,
+        True,
+        True,
+        _PROJECTED if projected else 0,
+        skip_input,
+        clip_min,
+        clip_max,
+        clip_nan,
+        "standard",
     )
 
 

@@ -1,0 +1,50 @@
+# Every target sets up what it needs in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CPP_FILES = $(shell find csrc scripts tests -name '*.h' -o -name '*.cpp')
+
+.PHONY: build demo test lint format sanitize benchmark clean
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+.PRECIOUS: $(VENV)/%.installed
+$(VENV)/%.installed: requirements/%.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -r $<
+	touch $@
+
+build: $(VENV)/build.installed
+	@echo "Compiling; the first time takes about a minute."
+	@mkdir -p build
+	@$(BIN)/python setup.py build_ext --inplace > build/build.log 2>&1 || { cat build/build.log; exit 1; }
+	@grep '^torch_cudnnrnn:' build/build.log
+	@pwd > "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/checkout.pth"
+
+# make demo TEXT=book.txt trains on a file of your own.
+demo: build
+	$(BIN)/python examples/char_language_model.py $(if $(TEXT),"$(TEXT)")
+
+# Two workers with spinning threads would fight over a small machine's cores.
+test: build $(VENV)/test.installed
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 $(ARGS)
+
+lint: $(VENV)/build.installed $(VENV)/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+
+format: $(VENV)/lint.installed
+	$(BIN)/ruff check --fix --select I .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CPP_FILES)
+
+sanitize: $(VENV)/build.installed $(VENV)/test.installed
+	$(BIN)/python scripts/sanitize.py $(ARGS)
+
+benchmark: build $(VENV)/benchmark.installed
+	$(BIN)/python scripts/benchmark.py $(ARGS)
+
+clean:
+	rm -rf build torch_cudnnrnn/*.so torch_cudnnrnn/_build.json

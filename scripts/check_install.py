@@ -1,0 +1,61 @@
+"""Installs a wheel, an sdist and the git URL with plain pip, and runs the README's example on each.
+
+Uses the committed tree. Each install gets a clean environment with a CPU-only torch (see
+torch_matrix.py), while pip's isolated builds fetch the CUDA one. The installed files then also run
+on this interpreter's torch, which must load their cuDNN library.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from native_build import ROOT
+from torch_matrix import TORCHES
+
+_LOADS_CUDNN = """
+from torch_cudnnrnn._cudnn import runtime
+assert runtime.load_failure() is None, runtime.load_failure()
+"""
+
+
+def run(*command: str | Path, cwd: Path, **variables: str) -> None:
+    subprocess.run(command, cwd=cwd, env=os.environ | variables, check=True)
+
+
+def new_environment(folder: Path, *packages: str) -> Path:
+    run(sys.executable, "-m", "venv", "--clear", folder, cwd=folder.parent)
+    run(folder / "bin/pip", "install", "--quiet", *packages, cwd=folder)
+    return folder / "bin"
+
+
+def main() -> None:
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        run("git", "clone", "--quiet", ROOT, "clone", cwd=scratch)
+        tools = new_environment(scratch / "tools", "build")
+        run(tools / "python", "-m", "build", "--outdir", "dist", "clone", cwd=scratch)
+
+        for source in (
+            *map(str, sorted((scratch / "dist").iterdir())),
+            f"git+file://{scratch}/clone",
+        ):
+            tools = new_environment(scratch / "user", TORCHES["cpu-only"])
+            run(tools / "pip", "install", "--quiet", source, cwd=scratch)
+            run(tools / "python", "-c", example, cwd=scratch)
+
+            (package,) = scratch.glob("user/lib/*/site-packages/torch_cudnnrnn")
+            if not (package / "py.typed").exists():
+                raise SystemExit(f"{source} lacks py.typed")
+            shutil.rmtree(scratch / "alone", ignore_errors=True)
+            shutil.copytree(package, scratch / "alone" / package.name)
+            run(sys.executable, "-c", example + _LOADS_CUDNN, cwd=scratch / "alone")
+            print(f"ok: {source}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+// The engine without torch, for check_aarch64.py: one bidirectional forward and backward.
+// Reads the output's gradient, the input and the weights; writes the output and their gradients.
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <thread>
+
+#include "../csrc/cpu/engine.h"
+
+using namespace cudnnrnn;
+using namespace cudnnrnn::cpu;
+
+template <class T>
+void run(const Model& model, int64_t steps, int64_t batch) {
+  std::deque<std::vector<T>> scratch, results;
+  const auto make = [](auto& store, int64_t count) { return store.emplace_back(count).data(); };
+  const auto read = [&](int64_t count) -> const T* {
+    T* data = make(scratch, count);
+    if (std::fread(data, sizeof(T), count, stdin) != static_cast<size_t>(count)) std::exit(1);
+    return data;
+  };
+  const auto rows = [&]<class U>(U* data, int64_t width) { return Sequence<U>{data, width}; };
+  const int64_t tokens = steps * batch, in = model.input_size, out = model.output_size();
+
+  Gradients<T> gradients;
+  gradients.output = rows(read(tokens * out), out);
+  const Sequence<const T> input = rows(read(tokens * in), in);
+  const Sequence<T> output = rows(make(results, tokens * out), out);
+  gradients.input = rows(make(results, tokens * in), in);
+  std::vector<PassWeights<const T>> weights(model.passes());
+  gradients.weights.resize(model.passes());
+  for (const WeightSlot& slot : model.weight_slots()) {
+    weights[slot.pass][slot.role] = read(slot.size());
+    gradients.weights[slot.pass][slot.role] = make(results, slot.size());
+  }
+  const int64_t state_size = model.passes() * batch * model.hidden_size;
+  gradients.initial = {make(scratch, state_size), make(scratch, state_size)};
+  T* reserve = make(scratch, tokens * reserve_per_token(model));
+
+  const ThreadPool pool{4, [](int64_t count, const ThreadPool::Body& body) {
+                          std::vector<std::jthread> threads;
+                          for (int64_t i = 0; i < count; ++i) threads.emplace_back(body, i, i + 1);
+                        }};
+  const Schedule schedule(steps, batch, {}, {}, true);
+  forward<T>({model, schedule, input, weights, {}, output, reserve}, gradients.initial, pool);
+  backward<T>({model, schedule, input, weights, {}, output.read_only(), reserve}, gradients, pool);
+  for (const std::vector<T>& result : results)
+    std::fwrite(result.data(), sizeof(T), result.size(), stdout);
+}
+
+// Arguments: element bytes, cell, steps, batch, input, hidden, projection, layers, team.
+int main(int count, char** words) {
+  if (count != 10) return 2;
+  const auto number = [&](int index) -> int64_t { return std::atoll(words[index]); };
+  const Model model{static_cast<CellKind>(number(2)),
+                    number(5),
+                    number(6),
+                    number(7),
+                    number(8),
+                    2,
+                    true,
+                    false,
+                    {}};
+  force_plan(number(9), 16);
+  (number(1) == 4 ? run<float> : run<double>)(model, number(3), number(4));
+}

@@ -1,0 +1,70 @@
+"""Runs the suite on other torch builds, all with the one binary that `make build` left in place.
+
+For cpu-only, pip must be able to find torch's CPU wheels: give it their index in
+PIP_EXTRA_INDEX_URL.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from native_build import ROOT
+
+TORCHES = {"oldest": "torch==2.11.0", "newest": "torch", "cpu-only": "torch==2.13.0+cpu"}
+SMOKE_TESTS = [
+    "tests/test_modules.py",
+    "tests/test_autograd.py",
+    "tests/test_golden.py",
+    "tests/test_stored.py",
+]
+
+
+def environment_for(name: str) -> Path:
+    """Creates or updates a virtual environment, and returns its Python."""
+    python = ROOT / "build/venvs" / name / "bin/python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+    install: list[str | Path] = [python, "-m", "pip", "install", "--quiet"]
+    subprocess.run([*install, "--upgrade", TORCHES[name]], check=True)
+    subprocess.run(
+        [*install, "-r", "requirements/build.txt", "-r", "requirements/test.txt"],
+        cwd=ROOT,
+        check=True,
+    )
+    return python
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(TORCHES), help=", ".join(TORCHES))
+    parser.add_argument(
+        "--smoke", action="store_true", help="a few quick files instead of the suite"
+    )
+    arguments = parser.parse_args()
+    if set(arguments.names) - set(TORCHES):
+        parser.error(f"expected names from {', '.join(TORCHES)}, got {' '.join(arguments.names)}")
+
+    variables = os.environ | {
+        "PYTHONPATH": str(ROOT),
+        "OMP_WAIT_POLICY": "passive",
+        "TORCH_CUDNNRNN_CUDNN": "auto",
+    }
+    failed = []
+    for name in arguments.names:
+        python = environment_for(name)
+        for command in (
+            ["-c", "import torch_cudnnrnn; torch_cudnnrnn.show_config()"],
+            ["-m", "pytest", "-q", "-rf", "-n", "2", *(SMOKE_TESTS if arguments.smoke else [])],
+        ):
+            if subprocess.run([python, *command], cwd=ROOT, env=variables).returncode:
+                failed.append(name)
+    print(
+        f"Failed on: {', '.join(failed)}" if failed else f"Passed on: {', '.join(arguments.names)}"
+    )
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

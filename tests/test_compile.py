@@ -1,0 +1,132 @@
+"""torch.compile."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+from cases import (
+    SAMPLES,
+    Case,
+    Model,
+    assert_same,
+    expected_of_model,
+    model_arguments,
+    resized,
+    run_model,
+)
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.nn.utils.rnn import pack_padded_sequence
+
+import torch_cudnnrnn as cr
+from torch_cudnnrnn import _fake, _stack
+from torch_cudnnrnn._call import Call
+from torch_cudnnrnn._native import ops
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+each_sample = pytest.mark.parametrize("case", SAMPLES.values(), ids=SAMPLES)
+
+
+def operator_call(case, device, monkeypatch):
+    calls = []
+    with monkeypatch.context() as patch:
+        patch.setattr(_stack, "_rnn", lambda *a: calls.append(Call(*a)) or ops.rnn.default(*a))
+        case.call(case.layer(device=device), *case.inputs(device))
+    call = calls[0]
+    return call._replace(
+        input=call.input.detach().requires_grad_(),
+        states=[s.detach().requires_grad_() for s in call.states],
+    )
+
+
+@each_sample
+def test_one_dynamic_graph_serves_all_sizes_and_lengths(device, case):
+    model, counter = Model(case.layer(device=device)), CompileCounterWithBackend("inductor")
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    for steps, batch in (7, 9), (3, 2), (12, 5), (5, 5):
+        arguments = model_arguments(resized(case, steps, batch), device)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_same(run_model(compiled, arguments), expected_of_model(model, arguments))
+    assert [str(node.target) for node in counter.graphs[-1].graph.nodes].count(
+        "torch_cudnnrnn.rnn.default"
+    ) == 1
+    with torch.no_grad():
+        assert_same(compiled(**arguments), model(**arguments))
+
+
+def test_dropout_in_a_full_graph(device):
+    case = Case("gru", steps=20, dropout=0.5)
+    model, arguments = Model(case.layer(device=device)), model_arguments(case, device)
+    compiled = torch.compile(model, fullgraph=True)
+    assert not torch.equal(compiled(**arguments)[0], compiled(**arguments)[0])
+    torch.compiler.reset()
+    with torch._inductor.config.patch(fallback_random=True):  # so that the masks are eager mode's
+        torch.manual_seed(3)
+        found = run_model(compiled, arguments)
+    torch.manual_seed(3)
+    assert_same(found, expected_of_model(model, arguments))
+
+
+@pytest.mark.parametrize("lengths", [(4, 3, 1), (2, 4, 3)], ids=["sorted", "unsorted"])
+@pytest.mark.parametrize("has_hx", [False, True])
+def test_packed_sequences(device, lengths, has_hx):
+    case = Case(lengths=lengths, packed=True, has_hx=has_hx)
+    compiled = torch.compile(case.layer(device=device))
+    for given in (case, dataclasses.replace(case, batch=4, lengths=(*lengths, 1))):
+        assert_same(given.run(compiled), given.expected())
+
+
+def test_packing_inside_the_compiled_function():
+    layer, x = cr.GRU(3, 4), torch.randn(5, 2, 3)
+
+    def run(x):
+        return layer(pack_padded_sequence(x, [5, 2]))[1]
+
+    assert_same(torch.compile(run, backend="aot_eager")(x), run(x))
+
+
+def test_lengths_as_a_list():
+    layer, x = cr.GRU(3, 4), torch.randn(5, 2, 3)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for lengths in [5, 2], [3, 4], [2, 0]:
+        assert_same(compiled(x, lengths=lengths), layer(x, lengths=lengths))
+
+
+@pytest.mark.parametrize(
+    "case", [*SAMPLES.values(), Case(lengths=(4, 2, 1), packed=True, clip=(-0.3, math.inf))]
+)
+def test_opcheck(device, case, monkeypatch):
+    report = torch.library.opcheck(ops.rnn.default, tuple(operator_call(case, device, monkeypatch)))
+    assert set(report.values()) == {"SUCCESS"}
+
+
+@each_sample
+def test_fake_kernels_on_fake_cuda_tensors(case, monkeypatch):
+    real = operator_call(case, "cpu", monkeypatch)
+    shapes = [result.shape for result in ops.rnn.default(*real)]
+    with FakeTensorMode():
+
+        def fake(value):
+            if isinstance(value, list):
+                return [fake(item) for item in value]
+            return (
+                torch.empty(value.shape, dtype=value.dtype, device="cuda")
+                if torch.is_tensor(value)
+                else value
+            )
+
+        call = Call(*map(fake, real))
+        assert [result.shape for result in ops.rnn.default(*call)] == shapes
+        *results, reserve, host = ops.rnn_forward.default(*call, None)
+        grads = ops.rnn_backward.default(
+            *call, results[0], reserve, results[0], None, None, True, False, True, host, False
+        )
+    assert [result.shape for result in results] == shapes
+    assert [grad.shape for grad in grads] == [t.shape for t in (real.input, *real.weights)]
+    assert {t.device.type for t in (*results, reserve, *grads)} == {"cuda"}
+    assert (host.device.type, len(reserve)) == ("cpu", _fake.reserve_bytes(call))
+
+
+def test_compile_caches_are_keyed_to_this_release():
+    assert f"torch_cudnnrnn-{cr.__version__}-" in torch.compiler.config.cache_key_tag

@@ -1,0 +1,62 @@
+"""The examples in the README, in docs/ and in examples/ run, and do what they say."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from native_build import ROOT
+
+import torch_cudnnrnn as cr
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name
+)
+def test_code_blocks_run(page, tmp_path, monkeypatch, fresh_compiler):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(python_blocks(page)), {"__name__": "example"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_files_exist(page):
+    text = page.read_text()
+    paths = [page.parent / link for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", text)]
+    paths += [
+        ROOT / name
+        for name in re.findall(r"`((?:csrc|scripts|tests|examples|torch_cudnnrnn)/[\w./]+)`", text)
+    ]
+    assert [path for path in paths if not path.exists()] == []
+
+
+def test_the_reference_covers_the_public_names():
+    reference = (ROOT / "docs/api.md").read_text()
+    assert [
+        name
+        for module in (cr, cr.functional, cr.interop)
+        for name in module.__all__
+        if name not in reference
+    ] == []
+
+
+def run_example(name, *arguments):
+    command = [sys.executable, ROOT / "examples" / name, *arguments]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def test_the_demo_learns_and_both_losses_agree():
+    pytest.importorskip("tqdm")
+    printed = run_example("char_language_model.py", ROOT / "README.md", "--steps", "60")
+    ours, theirs = map(float, re.findall(r"loss (\d\.\d+)", printed))
+    assert ours == pytest.approx(theirs, abs=1e-3)
+    assert ours < 3.5
+
+
+def test_the_policy_learns_to_remember():
+    assert float(run_example("recurrent_policy.py").split()[-1]) > 0.95

@@ -1,0 +1,129 @@
+"""torch.export and TorchScript."""
+
+import copy
+import dataclasses
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+from cases import (
+    CELLS,
+    SAMPLES,
+    Case,
+    Model,
+    assert_same,
+    dynamic_axes,
+    expected_of_model,
+    model_arguments,
+    resized,
+    run_model,
+)
+from torch import nn
+
+import torch_cudnnrnn as cr
+
+_LOAD_AND_DIFFERENTIATE = """
+import sys, torch, torch_cudnnrnn
+for path in sys.argv[1:]:
+    arguments, expected = torch.load(path + ".io")
+    model = torch.export.load(path).module()
+    loss = sum(result.square().sum() for result in model(**arguments))
+    grads = torch.autograd.grad(loss, [arguments["x"], *model.parameters()])
+    torch.testing.assert_close([loss, *grads], expected, rtol=1e-10, atol=1e-10)
+    print("matches")
+"""
+
+
+def export(case, model, arguments, **options):
+    dims = {name: torch.export.Dim(name) for name in ("steps", "batch")}
+    shapes = {
+        name: {a: dims[d] for a, d in axes.items()}
+        for name, axes in dynamic_axes(case, arguments).items()
+    }
+    return torch.export.export(model, (), arguments, dynamic_shapes=shapes, **options)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("case", SAMPLES.values(), ids=SAMPLES)
+def test_exported_with_dynamic_length_and_batch(device, case, strict):
+    model = Model(case.layer(device=device))
+    program = export(case, model, model_arguments(case, device), strict=strict)
+    arguments = model_arguments(resized(case, 9, 5), device)
+    for form in (program, program.run_decompositions()):
+        assert [str(node.target) for node in form.graph.nodes].count(
+            "torch_cudnnrnn.rnn.default"
+        ) == 1
+        assert_same(run_model(form.module(), arguments), expected_of_model(model, arguments))
+
+
+def test_loaded_in_a_new_process_and_still_differentiable(tmp_path):
+    cases = {**SAMPLES, "clipped": Case(input_size=6, skip=True, clip=(-0.3, float("inf")))}
+    for name, case in cases.items():
+        model, arguments = Model(case.layer()), model_arguments(resized(case, 7, 2))
+        with torch.no_grad():
+            torch.export.save(export(case, model, model_arguments(case)), tmp_path / f"{name}.pt2")
+        loss = sum(result.square().sum() for result in model(**arguments))
+        expected = [
+            loss.detach(),
+            *torch.autograd.grad(loss, [arguments["x"], *model.parameters()]),
+        ]
+        torch.save((arguments, expected), tmp_path / f"{name}.pt2.io")
+    command = [sys.executable, "-c", _LOAD_AND_DIFFERENTIATE, *tmp_path.glob("*.pt2")]
+    assert subprocess.check_output(command, text=True).count("matches") == len(cases)
+
+
+def test_an_exported_program_follows_autocast_and_forward_mode():
+    case = Case("gru", has_hx=False)
+    model, arguments = (
+        Model(case.layer(dtype=torch.float32)),
+        model_arguments(case, dtype=torch.float32),
+    )
+    exported, x = export(case, model, arguments).module(), arguments["x"].detach()
+    with torch.autocast("cpu"):
+        assert_same(exported(x=x), model(x), 0)
+    assert_same(
+        torch.func.jvp(lambda x: exported(x=x), (x,), (x,)), torch.func.jvp(model, (x,), (x,))
+    )
+
+
+def through_a_file(module):
+    file = io.BytesIO()
+    torch.jit.save(module, file)
+    file.seek(0)
+    return torch.jit.load(file)
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+@pytest.mark.parametrize("case", SAMPLES.values(), ids=SAMPLES)
+def test_trace(case):
+    model = Model(case.layer())
+    traced = through_a_file(torch.jit.trace(model, example_kwarg_inputs=model_arguments(case)))
+    arguments = model_arguments(resized(case, 9, 5))
+    assert_same(run_model(traced, arguments), expected_of_model(model, arguments))
+
+
+class Scriptable(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return (self.layer(x)[0],)
+
+
+@pytest.mark.parametrize(
+    "case", [*(Case(cell, has_hx=False) for cell in CELLS), Case(proj=2, has_hx=False)]
+)
+def test_script(case):
+    model, arguments = Scriptable(case.layer()), model_arguments(dataclasses.replace(case, steps=6))
+    scripted = through_a_file(torch.jit.script(copy.deepcopy(model)))
+    assert_same(run_model(scripted, arguments), expected_of_model(model, arguments))
+
+
+def test_script_refuses_by_name_before_any_swap():
+    model = Scriptable(cr.LSTM(3, 3, cell_clip=1))
+    with pytest.raises(ValueError, match="cell_clip"):
+        torch.jit.script(model)
+    assert type(model.layer) is cr.LSTM

@@ -1,0 +1,155 @@
+"""Malformed arguments to the raw operators: an error or a right result, never a crash.
+
+scripts/sanitize.py runs this under AddressSanitizer and UBSan.
+"""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+from cases import assert_same, cases, plans, threaded
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_compile import operator_call
+
+from torch_cudnnrnn._call import Call
+from torch_cudnnrnn._native import ops
+from torch_cudnnrnn._reference import reference
+
+_DTYPES = [
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+    torch.int64,
+    torch.uint8,
+    torch.bool,
+    torch.complex64,
+    torch.float8_e5m2,
+]
+
+
+def freed(tensor):
+    tensor = tensor.clone()
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+_TENSOR_DAMAGE = st.sampled_from(
+    [
+        lambda t: t[1:],
+        lambda t: t[..., :-1],
+        lambda t: t[:0],
+        lambda t: t[None],
+        lambda t: t.flatten(),
+        lambda t: t.flatten()[:1].sum(),
+        lambda t: t.transpose(0, -1),
+        lambda t: t.flip(0),
+        lambda t: torch.cat([t, t]),
+        lambda t: t[:1].expand(t.shape),
+        lambda t: t[:1].expand(2**50, *t.shape[1:]),
+        lambda t: t.to("meta"),
+        lambda t: t.long() + 1,
+        lambda t: t.long() - 2,
+        lambda t: t.long() * 2**61,
+        lambda t: None,
+        freed,
+        *(lambda t, dtype=dtype: t.to(dtype) for dtype in _DTYPES),
+    ]
+)
+_INTEGERS = st.one_of(st.integers(-2, 8), st.sampled_from([2**31, 2**62, 2**63 - 1, -(2**63)]))
+_SMALL_TENSORS = st.lists(st.integers(-1, 5), max_size=5).map(
+    lambda v: torch.tensor(v, dtype=torch.int64)
+)
+_BOUNDS = st.sampled_from([None, 0.0, -1.0, 1.0, 1e300, math.inf, -math.inf, math.nan])
+_NAMES = st.sampled_from(
+    ["lstm", "gru", "rnn_tanh", "", "lstm\0", "standard", "persist_static", "autotune"]
+)
+
+
+def damaged(data, name, value):
+    if isinstance(value, list):
+        index = data.draw(st.integers(0, max(len(value) - 1, 0)))
+        changed = [damaged(data, name, item) for item in value[index : index + 1]]
+        middle = data.draw(st.sampled_from([changed, changed, [], value[index : index + 1] * 2]))
+        return value[:index] + middle + value[index + 1 :]
+    if isinstance(value, torch.Tensor):
+        damage = data.draw(_TENSOR_DAMAGE)
+        if value.numel() > 2**30 or (value.numel() and not value.untyped_storage().nbytes()):
+            return value  # torch's own operators would fail on it
+        try:
+            return damage(value)
+        except (IndexError, RuntimeError):
+            return value
+    if name.startswith("clip_m"):
+        return data.draw(_BOUNDS)
+    if isinstance(value, bool):
+        return not value
+    return data.draw(
+        {int: _INTEGERS, str: _NAMES}.get(
+            type(value), _INTEGERS if name == "size" else _SMALL_TENSORS
+        )
+    )
+
+
+def with_damage(data, arguments):
+    arguments = dict(arguments)
+    for name in data.draw(
+        st.lists(st.sampled_from(list(arguments)), min_size=1, max_size=2, unique=True)
+    ):
+        arguments[name] = damaged(data, name, arguments[name])
+    return arguments
+
+
+def sound_call(case, device):
+    with pytest.MonkeyPatch.context() as patch:
+        call = operator_call(dataclasses.replace(case, dropout=0.0), device, patch)
+    return call._replace(
+        input=call.input.detach(),
+        states=[s.detach() for s in call.states],
+        weights=[w.detach() for w in call.weights],
+    )
+
+
+MANY = settings(max_examples=max(settings().max_examples, 400))
+pytestmark = pytest.mark.filterwarnings("ignore:Casting complex")
+
+
+@MANY
+@given(case=cases(small=True), plan=plans, data=st.data())
+def test_forward(device, case, plan, data):
+    arguments = with_damage(data, sound_call(case, device)._asdict() | {"size": None})
+    size, call = arguments.pop("size"), Call(**arguments)
+    try:
+        with threaded(*plan), torch.inference_mode():
+            found = ops.rnn.default(*call)
+            ops.rnn_forward.default(*call, size if size != 2**31 else None)
+    except RuntimeError:
+        return
+    if not call.input.is_meta:
+        torch.testing.assert_close(found, reference(call), equal_nan=True)
+
+
+@MANY
+@given(case=cases(small=True), plan=plans, data=st.data())
+def test_backward(device, case, plan, data):
+    call = sound_call(case, device)
+    output, h, *c, reserve, host = ops.rnn_forward.default(*call, None)
+    rest = {"output": output, "reserve": reserve, "dy": output, "dh": h, "dc": c[0] if c else None}
+    rest |= {
+        "wants_input": True,
+        "wants_states": True,
+        "wants_weights": True,
+        "host": host,
+        "sole_user": True,
+    }
+    sound = call._asdict() | rest
+    before = reserve.clone()
+    try:
+        with threaded(*plan), torch.inference_mode():
+            ops.rnn_backward.default(*with_damage(data, sound).values())
+    except RuntimeError:
+        pass
+    finally:
+        assert_same(reserve, before, 0)

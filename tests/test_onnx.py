@@ -1,0 +1,99 @@
+"""Both ONNX exporters, checked in ONNX Runtime."""
+
+import dataclasses
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from cases import Case, Model, assert_same, dynamic_axes, model_arguments, resized
+
+CASES = {
+    "lstm": Case(),
+    "lstm-lengths": Case(lengths=(4, 1, 2), batch_first=True, bidirectional=False),
+    "gru-lengths": Case("gru", lengths=(4, 1, 2), has_hx=False, bias=False),
+    "tanh-skip": Case("rnn_tanh", input_size=6, skip=True, has_hx=False, dropout=0.5),
+    "relu-lengths": Case("rnn_relu", lengths=(4, 1, 2), layers=1),
+}
+both_exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
+
+
+class Positional(Model):
+    def __init__(self, layer, names):
+        super().__init__(layer)
+        self.names = names
+
+    def forward(self, *tensors):
+        return super().forward(**dict(zip(self.names, tensors, strict=True)))
+
+
+def tensors_of(case):
+    return {name: t.detach() for name, t in model_arguments(case, dtype=torch.float32).items()}
+
+
+def export(case, path, dynamo):
+    arguments = tensors_of(case)
+    model, axes = (
+        Positional(case.layer(dtype=torch.float32), list(arguments)).eval(),
+        dynamic_axes(case, arguments),
+    )
+    dynamic = (
+        {"dynamic_shapes": (tuple(axes.values()),), "verbose": False}
+        if dynamo
+        else {"dynamic_axes": axes}
+    )
+    torch.onnx.export(
+        model,
+        tuple(arguments.values()),
+        path,
+        input_names=list(arguments),
+        dynamo=dynamo,
+        **dynamic,
+    )
+    return model
+
+
+def assert_runs_like(model, path, arguments):
+    feed = {name: tensor.numpy() for name, tensor in arguments.items()}
+    found = [torch.from_numpy(r) for r in onnxruntime.InferenceSession(path).run(None, feed)]
+    assert_same(found, list(model(*arguments.values())), 1e-5)
+
+
+@both_exporters
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_native_nodes_that_run_at_other_sizes(case, dynamo, tmp_path):
+    path = tmp_path / "model.onnx"
+    model = export(case, path, dynamo)
+    onnx.checker.check_model(path, full_check=True)
+    nodes = [node.op_type for node in onnx.load(path).graph.node]
+    assert nodes.count(case.cell.split("_")[0].upper()) == case.layers
+    for steps, batch in (4, 3), (10, 7), (1, 1):
+        assert_runs_like(model, path, tensors_of(resized(case, steps, batch)))
+
+
+@both_exporters
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_second_export_and_without_gradients(dynamo, mode, tmp_path):
+    for steps in 4, 6:
+        case, path = Case("gru", steps, layers=1), tmp_path / f"{steps}.onnx"
+        with mode():
+            assert_runs_like(export(case, path, dynamo), path, tensors_of(resized(case, 9, 2)))
+
+
+def test_from_an_exported_program(tmp_path):
+    arguments, path = tensors_of(Case(has_hx=False)), tmp_path / "model.onnx"
+    model = Model(Case().layer(dtype=torch.float32)).eval()
+    torch.onnx.export(torch.export.export(model, (arguments["x"],)), f=path, verbose=False)
+    assert_runs_like(model, path, arguments)
+
+
+@both_exporters
+@pytest.mark.parametrize(
+    ("change", "option"),
+    [({"proj": 2}, "proj_size"), ({"clip": (-1, 1)}, "cell_clip"), ({"reset_rate": 0.5}, "resets")],
+)
+def test_options_that_onnx_lacks_are_named(change, option, dynamo, tmp_path):
+    with pytest.raises(
+        (ValueError, torch.onnx.OnnxExporterError), match=f"cannot express {option}"
+    ):
+        export(dataclasses.replace(Case(), **change), tmp_path / "model.onnx", dynamo)

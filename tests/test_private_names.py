@@ -1,0 +1,88 @@
+"""Torch's private names that we use: each exists and does what we think, and none is vital."""
+
+import subprocess
+import sys
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from torch_cudnnrnn import _private
+
+_TRAIN_WITHOUT_THEM = """
+import torch
+hidden = [
+    (torch._C, "_AutoDispatchBelowAutograd"),
+    (torch._C, "_are_functorch_transforms_active"),
+    (torch._C, "_is_any_autocast_enabled"),
+    (torch._C, "_len_torch_dispatch_stack"),
+    (torch._C, "_SetExcludeDispatchKeyGuard"),
+    (torch._C._autograd, "_get_current_graph_task_keep_graph"),
+    (torch.autograd.forward_ad, "_current_level"),
+]
+saved = [(owner, name, getattr(owner, name)) for owner, name in hidden]
+for owner, name in hidden:
+    delattr(owner, name)
+import torch_cudnnrnn as cr
+for entry in saved:  # torch itself still needs them
+    setattr(*entry)
+assert len(cr._private.missing) == len(hidden)
+ours, theirs, x = cr.LSTM(3, 4), torch.nn.LSTM(3, 4), torch.randn(5, 2, 3, requires_grad=True)
+ours.load_state_dict(theirs.state_dict())
+torch.testing.assert_close(*(torch.autograd.grad(m(x)[0].sum(), x) for m in (ours, theirs)))
+with torch.no_grad():
+    torch.testing.assert_close(ours(x), theirs(x))
+"""
+
+
+def test_all_are_present():
+    assert _private.missing == []
+
+
+def test_training_works_without_them():
+    subprocess.run([sys.executable, "-c", _TRAIN_WITHOUT_THEM], check=True)
+
+
+def test_autograd_goes_off_and_on_again():
+    x = torch.ones(1, requires_grad=True)
+    with _private.below_autograd():
+        assert not (2 * x).requires_grad
+        with _private.autograd_inside_kernel():
+            assert (2 * x).requires_grad
+
+
+def test_the_mode_queries():
+    seen = []
+
+    def look(x):
+        seen.append(
+            (_private.transforms_active(), _private.in_forward_mode(), _private.any_autocast())
+        )
+        return x
+
+    look(None)
+    torch.func.vmap(look)(torch.ones(1))
+    with forward_ad.dual_level():
+        look(None)
+    with torch.autocast("cpu"):
+        look(None)
+    assert seen == [
+        (False, False, False),
+        (True, False, False),
+        (False, True, False),
+        (False, False, True),
+    ]
+
+
+def test_dispatch_modes():
+    with FlopCounterMode(display=False):
+        assert _private.dispatch_modes() == 1
+    assert _private.dispatch_modes() == 0
+
+
+def test_graph_is_kept():
+    seen, y = [], torch.ones((), requires_grad=True).sin()
+    y.register_hook(lambda _: seen.append(_private.graph_is_kept()))
+    y.backward(retain_graph=True)
+    y.backward()
+    assert [*seen, _private.graph_is_kept()] == [True, False, True]

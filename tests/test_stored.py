@@ -1,0 +1,46 @@
+"""What users stored with an earlier release still opens. Never rewrite a folder in data/stored."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from cases import assert_same, flat
+
+import torch_cudnnrnn as cr
+
+FOLDERS = sorted((Path(__file__).parent / "data/stored").iterdir())
+pytestmark = pytest.mark.parametrize("folder", FOLDERS, ids=[folder.name for folder in FOLDERS])
+
+
+def check(folder, name, run):
+    record = torch.load(folder / "expected.pt")
+    x = record["x"].requires_grad_()
+    results = flat(run(x, record["lengths"], record["resets"]))
+    assert_same([*results, *torch.autograd.grad(results[0].square().sum(), x)], record[name])
+
+
+def test_state_dict(folder):
+    layer = cr.LSTM(
+        4, 4, 2, bidirectional=True, proj_size=3, input_mode="skip_input", cell_clip=(-0.2, 0.3)
+    )
+    layer.double().load_state_dict(torch.load(folder / "state_dict.pt"))
+    check(folder, "lstm", lambda x, lengths, resets: layer(x, lengths=lengths, resets=resets))
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru", "rnn"])
+def test_pickled_module(folder, name):
+    layer = torch.load(folder / "modules.pt", weights_only=False)[name]
+    check(folder, name, lambda x, lengths, resets: layer(x, lengths=lengths, resets=resets))
+
+
+def test_flat_vector(folder):
+    options = {"direction": "bidirectional", "num_proj": 3, "input_mode": "skip_input"}
+    layer = cr.interop.from_flat(np.load(folder / "flat.npy"), 2, 4, 4, **options)
+    layer.cell_clip = (-0.2, 0.3)
+    check(folder, "lstm", lambda x, lengths, resets: layer(x, lengths=lengths, resets=resets))
+
+
+def test_exported_program(folder):
+    program = torch.export.load(folder / "program.pt2").module()
+    check(folder, "lstm", lambda x, lengths, resets: program(x, lengths=lengths, resets=resets))

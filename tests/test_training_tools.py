@@ -1,0 +1,99 @@
+"""Autocast, checkpointing, saved-tensor hooks and the FLOP counter."""
+
+import dataclasses
+
+import pytest
+import torch
+from cases import SAMPLES, Case, Model, assert_same, model_arguments, run_model, with_gradients
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+each_sample = pytest.mark.parametrize("case", SAMPLES.values(), ids=SAMPLES)
+
+
+@each_sample
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autocast(device, fresh_compiler, case, dtype, compiled):
+    model = Model(case.layer(device=device, dtype=torch.float32))
+    arguments = model_arguments(case, device, torch.float32)
+    backend = "inductor" if case is SAMPLES["lstm"] else "aot_eager"
+    with torch.autocast(device, dtype):
+        results = (torch.compile(model, fullgraph=True, backend=backend) if compiled else model)(
+            **arguments
+        )
+    found = with_gradients(
+        results, [*(t for t in arguments.values() if t.requires_grad), *model.parameters()]
+    )
+    assert [t.dtype for t in found] == [dtype] * len(results) + [torch.float32] * (
+        len(found) - len(results)
+    )
+    assert_same(found, run_model(model, arguments), 8 * torch.finfo(dtype).eps)
+
+
+def test_autocast_takes_a_half_input_and_leaves_float64_alone():
+    x = Case().inputs()[0]
+    with torch.autocast("cpu"):
+        assert Case().layer(dtype=torch.float32)(x.bfloat16())[0].dtype == torch.bfloat16
+        assert Case().layer()(x)[0].dtype == torch.float64
+
+
+@each_sample
+@pytest.mark.parametrize("mode", ["reentrant", "non-reentrant", "compiled"])
+def test_checkpointing_with_dropout(device, fresh_compiler, case, mode):
+    case = dataclasses.replace(case, dropout=0.4)
+    keywords = case.keywords(device)
+
+    def gradients(wrap):
+        model, inputs = Model(case.layer(device=device)), case.inputs(device)
+        torch.manual_seed(1)
+        results = wrap(lambda *tensors: model(*tensors, **keywords))(*inputs)
+        sum(result.sin().sum() for result in results).backward()
+        return [tensor.grad for tensor in (*inputs, *model.parameters())]
+
+    def checkpointed(f):
+        def run(*tensors):
+            return checkpoint(f, *tensors, use_reentrant=mode == "reentrant")
+
+        return (
+            torch.compile(run, fullgraph=True, backend="aot_eager") if mode == "compiled" else run
+        )
+
+    assert_same(gradients(checkpointed), gradients(lambda f: f))
+
+
+@each_sample
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        torch.autograd.graph.save_on_cpu,
+        lambda: torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), torch.clone),
+    ],
+    ids=["save_on_cpu", "copies"],
+)
+def test_saved_tensor_hooks(device, case, hooks):
+    with hooks():
+        found = case.run(case.layer(device=device))
+    assert_same(found, case.expected())
+
+
+def count_flops(case, package, needs_input_grad=True):
+    layer, (x, *states) = case.layer(*package), case.inputs()
+    with FlopCounterMode(display=False) as counter:
+        output = case.call(layer, x.requires_grad_(needs_input_grad), *states)[0]
+        forward = counter.get_total_flops()
+        output.sum().backward()
+    return forward, counter.get_total_flops()
+
+
+@pytest.mark.parametrize(
+    "case", [Case("gru"), Case("rnn_tanh", batch_first=True), Case(proj=2), Case()]
+)
+@pytest.mark.parametrize("needs_input_grad", [True, False])
+def test_flop_counter_agrees_with_torchs_unfused_layer(case, needs_input_grad):
+    expected = count_flops(case, [nn], needs_input_grad)  # in float64 it is made of plain products
+    assert count_flops(case, [], needs_input_grad) == expected
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        case.call(case.layer(), *case.inputs())
+    assert counter.get_total_flops() == expected[0] > 0
