@@ -69,7 +69,10 @@ class Runner:
         return outcome
 
     def build(self) -> dict[str, Any]:
-        return self.python(["setup.py", "build_ext", "--inplace"], 200)
+        outcome = self.python(["setup.py", "build_ext", "--inplace"], 200)
+        if self.rehearse and outcome["status"] == "ok":
+            return self.python(["-c", "import stand_in; stand_in.get('handles')"], 200)
+        return outcome
 
     def step(self, name: str) -> dict[str, Any]:
         result = self.scratch / f"{name}.json"

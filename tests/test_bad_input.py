@@ -234,3 +234,14 @@ def test_tensors_laid_out_in_other_ways(device, cell, layout):
     assert_same(
         run(other), run(lambda t: other(t).clone(memory_format=torch.contiguous_format)), 1e-14
     )
+
+
+def test_resets_kept_from_inference_mode():
+    with torch.inference_mode():
+        resets = torch.ones(4, 3, dtype=torch.bool)
+    x = Case().inputs()[0]
+    grads = [
+        torch.autograd.grad(Case().layer()(x, resets=r)[0].sum(), x)
+        for r in (resets, resets.clone())
+    ]
+    assert_same(*grads, 0)

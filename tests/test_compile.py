@@ -130,3 +130,13 @@ def test_fake_kernels_on_fake_cuda_tensors(case, monkeypatch):
 
 def test_compile_caches_are_keyed_to_this_release():
     assert f"torch_cudnnrnn-{cr.__version__}-" in torch.compiler.config.cache_key_tag
+
+
+def test_equal_calls_that_the_compiler_merges(device):
+    layer, x = Case().layer(device=device), Case().inputs(device)[0]
+
+    def loss(x):
+        return (layer(x)[0] * layer(x)[0].sin()).sum()
+
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager_decomp_partition")
+    assert_same(torch.autograd.grad(compiled(x), x), torch.autograd.grad(loss(x), x))

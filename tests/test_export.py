@@ -127,3 +127,21 @@ def test_script_refuses_by_name_before_any_swap():
     with pytest.raises(ValueError, match="cell_clip"):
         torch.jit.script(model)
     assert type(model.layer) is cr.LSTM
+
+
+def test_trace_keeps_the_batch_of_packed_input_open():
+    layer = cr.GRU(3, 4).requires_grad_(False)
+
+    def run(x, lengths):
+        return layer(nn.utils.rnn.pack_padded_sequence(x, lengths))[1]
+
+    traced = torch.jit.trace(run, (torch.randn(5, 3, 3), torch.tensor([5, 3, 1])))
+    other = torch.randn(4, 2, 3), torch.tensor([4, 2])
+    assert_same(traced(*other), run(*other))
+
+
+def test_fx_records_the_layer_as_a_leaf():
+    model, x = Scriptable(Case().layer()), Case().inputs()[0]
+    traced = torch.fx.symbolic_trace(model)
+    assert [node.target for node in traced.graph.nodes if node.op == "call_module"] == ["layer"]
+    assert_same(traced(x), model(x))

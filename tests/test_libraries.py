@@ -76,6 +76,13 @@ def test_flat_weights_follow_the_attributes():
     layer._flat_weights = [getattr(layer, name) for name in layer._flat_weights_names]
     with pytest.raises(ValueError, match="assign to weight_ih_l0"):
         layer._flat_weights = [weight.clone() for weight in layer._flat_weights]
+    with pytest.raises(ValueError, match="only mirrors"):
+        layer._flat_weights[1] = torch.zeros(9, 3)
+
+
+def test_revert_does_not_pass_over_a_parametrized_layer():
+    with pytest.raises(ValueError, match="ParametrizedGRU"):
+        cr.revert(parametrizations.weight_norm(cr.GRU(2, 3), "weight_hh_l0"))
 
 
 @each_case

@@ -41,9 +41,13 @@ def tensors_of(call: Call) -> list[Any]:
     return [*differentiable(call), call.batch_sizes, call.lengths, call.resets]
 
 
+def _is_traced(call: Call) -> bool:
+    return dispatch_modes() > 0 or type(call.input) not in (Tensor, torch.nn.Parameter)
+
+
 def _run_forward(call: Call) -> list[Tensor]:
     # A traced graph needs the reserve's size in advance; eager mode takes what the back end asks.
-    traced = dispatch_modes() > 0 or type(call.input) not in (Tensor, torch.nn.Parameter)
+    traced = _is_traced(call)
     results: list[Tensor] = ops.rnn_forward.default(*call, reserve_bytes(call) if traced else None)
     return results
 
@@ -55,6 +59,8 @@ def _run_backward(
     grads, call = tensors[3:6], recipe.call(tensors[6:])
     if reserve_space is None:
         output, *_, reserve_space, host_reserved = _run_forward(call)
+    # A compiler may merge equal forward calls, whose backward calls then share a reserve.
+    sole_user = sole_user and not _is_traced(call)
     found: list[Tensor] = ops.rnn_backward.default(
         *call, output, reserve_space, *grads, *wants, host_reserved, sole_user
     )
@@ -119,7 +125,7 @@ class TransformableForward(Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[Any], recipe: Recipe, *tensors: Any) -> Any:
-        call, dims, size = recipe.call(tensors), recipe.call(in_dims[1:]), info.batch_size
+        call, dims, size = recipe.call(tensors), recipe.call(in_dims[1:]), _vmap.mapped_size(info)
         if _vmap.can_fold(dims):
             folded = ops.rnn.default(*_vmap.fold_call(call, dims, size))
             axes = [_vmap.row_axis(call), *[1] * (len(folded) - 1)]
@@ -167,7 +173,7 @@ class Backward(Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[Any], recipe: Recipe, wants: Wants, *tensors: Any) -> Any:
-        size, tensor_dims = info.batch_size, in_dims[2:]
+        size, tensor_dims = _vmap.mapped_size(info), in_dims[2:]
         call, dims = recipe.call(tensors[6:]), recipe.call(tensor_dims[6:])
         if _vmap.can_fold(dims) and not wants[2]:
             axis = _vmap.row_axis(call)

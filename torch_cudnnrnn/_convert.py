@@ -14,15 +14,17 @@ Model = TypeVar("Model", bound=nn.Module)
 _OURS = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
 
 
-def _layers(model: nn.Module, classes: Any) -> dict[str, Any]:
+def _layers(model: nn.Module) -> dict[str, Any]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
-    return {name: layer for name, layer in model.named_modules() if type(layer) in classes}
+    return dict(model.named_modules())
 
 
 def convert(model: Model) -> Model:
     """Turns each nn.LSTM, nn.GRU and nn.RNN into ours, in place. Subclasses are left alone."""
-    for layer in _layers(model, _OURS).values():
+    for layer in _layers(model).values():
+        if type(layer) not in _OURS:
+            continue
         layer.__class__ = _OURS[type(layer)]
         layer.__dict__.pop("_flat_weights", None)
         layer._flat_weight_refs = []
@@ -30,8 +32,8 @@ def convert(model: Model) -> Model:
 
 
 def revert(model: Model) -> Model:
-    """Undoes `convert`. Changes nothing if any layer has an option that torch.nn lacks."""
-    layers = _layers(model, _OURS.values())
+    """Undoes `convert`. Changes nothing if any layer is one that torch.nn cannot express."""
+    layers = {name: m for name, m in _layers(model).items() if isinstance(m, (LSTM, GRU, RNN))}
     for name, layer in layers.items():
         layer._check_revertible(f"revert {name or 'the layer'}")
     for layer in layers.values():

@@ -71,9 +71,11 @@ def _order(packed: PackedSequence) -> Tensor:
     return torch.arange(int(packed.batch_sizes[0])) if order is None else order
 
 
-def packed_batch(input: PackedSequence) -> int:
+def packed_batch(input: PackedSequence) -> Any:
     if input.sorted_indices is not None:
         return input.sorted_indices.shape[0]
+    if torch.jit.is_tracing():
+        return input.batch_sizes[0]  # an int would be baked into the trace
     sizes, rows = input.batch_sizes, input.data.shape[0]
     if sizes.dim() != 1 or sizes.shape[0] == 0:
         raise RuntimeError(
@@ -89,7 +91,7 @@ def reorder(states: list[Tensor], order: Tensor | None) -> list[Tensor]:
     if order is None:
         return states
     for state in states:
-        if state.shape[1] != order.shape[0]:
+        if not torch.jit.is_tracing() and state.shape[1] != order.shape[0]:
             raise RuntimeError(
                 f"hx: expected a batch of {order.shape[0]}, got shape {list(state.shape)}"
             )

@@ -19,6 +19,8 @@ _rnn = ops.rnn.default
 def as_step_tensor(name: str, value: Any, input: Tensor) -> Tensor:
     """Lengths or resets, from a tensor on any device, a list or an array."""
     if isinstance(value, Tensor):
+        if not torch.compiler.is_compiling() and value.is_inference() and torch.is_grad_enabled():
+            value = value.clone()  # kept from a rollout; autograd refuses to save the original
         return value if value.device == input.device or value.is_cpu else value.cpu()
     try:
         # An array is copied: it may change before backward, or have strides that torch refuses.

@@ -11,6 +11,12 @@ from ._call import Call, replace
 # A call's `dims` is a Call that has, in each tensor's place, its mapped dimension or None.
 
 
+def mapped_size(info: Any) -> int:
+    if info.batch_size == 0:
+        raise ValueError("vmap: expected at least one sample, got a dimension of size 0")
+    return info.batch_size
+
+
 def can_fold(dims: Any) -> bool:
     return dims.batch_sizes is None and all(dim is None for dim in dims.weights)
 

@@ -19,6 +19,13 @@ _CELL_OF_MODE = {cell.upper(): cell for cell in CELLS}
 ClipArgument = float | tuple[float, float] | None
 
 
+class _Mirror(list[Any]):
+    """torch.nn would compute with a weight written into its list; we must not ignore one silently."""
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise ValueError("_flat_weights only mirrors the attributes: assign to the weight's name")
+
+
 class _Recurrent(nn.RNNBase):
     """Not derived from nn.LSTM and its kin, because torch.compile refuses all their subclasses."""
 
@@ -77,7 +84,7 @@ class _Recurrent(nn.RNNBase):
 
     @property
     def _flat_weights(self) -> list[Any]:  # type: ignore[override]
-        return [getattr(self, name, None) for name in self._flat_weights_names]
+        return _Mirror(getattr(self, name, None) for name in self._flat_weights_names)
 
     @_flat_weights.setter
     def _flat_weights(self, weights: list[Any]) -> None:
@@ -97,7 +104,7 @@ class _Recurrent(nn.RNNBase):
                 found.append(weight)
             else:
                 return found  # type: ignore[return-value]
-        weights = self._flat_weights
+        weights: list[Any] = [getattr(self, name, None) for name in self._flat_weights_names]
         for name, weight in zip(self._flat_weights_names, weights, strict=True):
             if not isinstance(weight, Tensor):
                 raise RuntimeError(f"{name}: expected a tensor, got {type(weight).__name__}")
@@ -213,11 +220,21 @@ class _Recurrent(nn.RNNBase):
             resets: Booleans shaped like the input without its last dimension. True starts a new
                 sequence at that step, from zero state.
         """
-        states = _inputs.state_list(hx, self._state_count())
         if isinstance(input, Tensor):
-            results = self._run_padded(input, states, lengths, resets)
+            results = self._run_padded(
+                input, _inputs.state_list(hx, self._state_count()), lengths, resets
+            )
         elif isinstance(input, PackedSequence):
-            results = self._run_packed(input, states, lengths, resets)
+            results = self._run_packed(
+                input, _inputs.state_list(hx, self._state_count()), lengths, resets
+            )
+        elif isinstance(input, torch.fx.Proxy):
+            # torch.fx treats only torch.nn's layers as leaves, unless a layer records itself.
+            path = input.tracer.path_of_module(self)
+            keywords = {
+                k: v for k, v in (("lengths", lengths), ("resets", resets)) if v is not None
+            }
+            return input.tracer.create_proxy("call_module", path, (input, hx), keywords)
         else:
             raise TypeError(
                 f"input: expected a Tensor or PackedSequence, got {type(input).__name__}"
@@ -233,6 +250,10 @@ class _Recurrent(nn.RNNBase):
         return super().extra_repr() + "".join(options)
 
     def _check_revertible(self, action: str) -> None:
+        if type(self) not in _EXACT:
+            raise ValueError(
+                f"cannot {action}: torch.nn has no twin of the subclass {type(self).__name__}"
+            )
         for name, value in self._changed_options().items():
             if name != "algorithm":  # it never changes the function computed
                 raise ValueError(
@@ -248,10 +269,6 @@ class _Recurrent(nn.RNNBase):
 
     def __prepare_scriptable__(self) -> nn.Module:
         """Hands TorchScript a torch.nn layer that shares this one's parameters."""
-        if type(self) not in _EXACT:
-            raise ValueError(
-                f"cannot script the subclass {type(self).__name__}; trace or export it"
-            )
         self._check_revertible("script this layer")
         twin = type(self).__new__(type(self))
         twin.__dict__.update(self.__dict__)

@@ -2,9 +2,11 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
 #include <thread>
 
 #if defined(__x86_64__)
@@ -75,7 +77,7 @@ int64_t available_cores() {
   cpu_set_t cores;
   const bool pinned = std::getenv("OMP_PROC_BIND") || std::getenv("OMP_PLACES") ||
                       std::getenv("GOMP_CPU_AFFINITY") || std::getenv("KMP_AFFINITY");
-  if (!pinned && sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+  if (!pinned && sched_getaffinity(getpid(), sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
 #endif
   return std::max(1u, std::thread::hardware_concurrency());
 }

@@ -45,7 +45,9 @@ class HostReserved(NamedTuple):
         return torch.tensor(values + padding, dtype=torch.int64, device="cpu")
 
 
-def _read_host_reserved(tensor: Tensor, backward: Backward) -> HostReserved:
+def _read_host_reserved(tensor: Tensor | None, backward: Backward) -> HostReserved:
+    if tensor is None:
+        raise RuntimeError("host_reserved: expected a tensor, got None")
     if tensor.shape != (HOST_RESERVED_LENGTH,) or tensor.dtype != torch.int64:
         raise RuntimeError(
             f"host_reserved: expected {HOST_RESERVED_LENGTH} int64 values from rnn_forward, "
@@ -170,14 +172,19 @@ def rnn_backward(*arguments: Any) -> list[Tensor]:
     )
 
 
-def _with_torchs_memory_error(kernel: Kernel) -> Kernel:
-    """The stable ABI can only raise RuntimeError, but programs catch OutOfMemoryError."""
-
+def _with_clear_errors(kernel: Kernel) -> Kernel:
     @functools.wraps(kernel)
     def run(*arguments: Any) -> list[Tensor]:
         try:
             return kernel(*arguments)
+        except AttributeError:
+            # The dispatcher lets None stand for any tensor; validation names the culprit.
+            ops.check.default(*arguments[:CALL_LENGTH])
+            if kernel is rnn_backward:
+                ops.check_backward.default(*arguments[:-2])
+            raise
         except RuntimeError as error:
+            # The stable ABI can only raise RuntimeError, but programs catch OutOfMemoryError.
             if type(error) is RuntimeError and str(error).startswith("CUDA out of memory"):
                 raise torch.OutOfMemoryError(str(error)) from None
             raise
@@ -185,4 +192,4 @@ def _with_torchs_memory_error(kernel: Kernel) -> Kernel:
     return run
 
 
-KERNELS = {k.__name__: _with_torchs_memory_error(k) for k in (rnn, rnn_forward, rnn_backward)}
+KERNELS = {k.__name__: _with_clear_errors(k) for k in (rnn, rnn_forward, rnn_backward)}

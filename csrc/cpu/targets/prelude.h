@@ -29,5 +29,10 @@
 #define RNN_UNROLL RNN_PRAGMA(GCC unroll 16)
 #endif
 
+#ifdef __SANITIZE_ADDRESS__  // unrolled and instrumented, the kernels take minutes to compile
+#undef RNN_UNROLL
+#define RNN_UNROLL
+#endif
+
 #define RNN_INLINE inline __attribute__((always_inline))
 #define RNN_INLINE_LAMBDA __attribute__((always_inline))
