@@ -24,6 +24,10 @@ from torch import nn
 
 import torch_cudnnrnn as cr
 
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
+
 _LOAD_AND_DIFFERENTIATE = """
 import sys, torch, torch_cudnnrnn
 for path in sys.argv[1:]:
@@ -97,6 +101,7 @@ def through_a_file(module):
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 @pytest.mark.parametrize("case", SAMPLES.values(), ids=SAMPLES)
+@needs_torchscript
 def test_trace(case):
     model = Model(case.layer())
     traced = through_a_file(torch.jit.trace(model, example_kwarg_inputs=model_arguments(case)))
@@ -116,12 +121,14 @@ class Scriptable(nn.Module):
 @pytest.mark.parametrize(
     "case", [*(Case(cell, has_hx=False) for cell in CELLS), Case(proj=2, has_hx=False)]
 )
+@needs_torchscript
 def test_script(case):
     model, arguments = Scriptable(case.layer()), model_arguments(dataclasses.replace(case, steps=6))
     scripted = through_a_file(torch.jit.script(copy.deepcopy(model)))
     assert_same(run_model(scripted, arguments), expected_of_model(model, arguments))
 
 
+@needs_torchscript
 def test_script_refuses_by_name_before_any_swap():
     model = Scriptable(cr.LSTM(3, 3, cell_clip=1))
     with pytest.raises(ValueError, match="cell_clip"):
@@ -129,6 +136,7 @@ def test_script_refuses_by_name_before_any_swap():
     assert type(model.layer) is cr.LSTM
 
 
+@needs_torchscript
 def test_trace_keeps_the_batch_of_packed_input_open():
     layer = cr.GRU(3, 4).requires_grad_(False)
 

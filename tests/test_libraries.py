@@ -108,7 +108,7 @@ def test_subclassing(fresh_compiler):
     for form in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
         assert_same(form(x), x + 2 * plain(x)[0], 1e-6)
     with pytest.raises(ValueError, match="subclass Residual"):
-        torch.jit.script(layer)
+        layer.__prepare_scriptable__()
 
 
 @pytest.mark.parametrize("case", [*CASES.values(), Case(input_size=6, skip=True, clip=(-0.2, 0.4))])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from ._private import is_tracing
 from ._stack import as_step_tensor
 
 
@@ -40,7 +41,7 @@ def check_state_rank(states: list[Tensor], rank: int) -> None:
 
 def time_major_resets(resets: Any, input: Tensor, batch_first: bool) -> Tensor:
     resets = as_step_tensor("resets", resets, input)
-    if not torch.jit.is_tracing() and resets.shape != input.shape[:-1]:
+    if not is_tracing() and resets.shape != input.shape[:-1]:
         raise RuntimeError(
             f"resets: expected shape {list(input.shape[:-1])}, the input's without its last "
             f"dimension, got {list(resets.shape)}"
@@ -74,7 +75,7 @@ def _order(packed: PackedSequence) -> Tensor:
 def packed_batch(input: PackedSequence) -> Any:
     if input.sorted_indices is not None:
         return input.sorted_indices.shape[0]
-    if torch.jit.is_tracing():
+    if is_tracing():
         return input.batch_sizes[0]  # an int would be baked into the trace
     sizes, rows = input.batch_sizes, input.data.shape[0]
     if sizes.dim() != 1 or sizes.shape[0] == 0:
@@ -91,7 +92,7 @@ def reorder(states: list[Tensor], order: Tensor | None) -> list[Tensor]:
     if order is None:
         return states
     for state in states:
-        if not torch.jit.is_tracing() and state.shape[1] != order.shape[0]:
+        if not is_tracing() and state.shape[1] != order.shape[0]:
             raise RuntimeError(
                 f"hx: expected a batch of {order.shape[0]}, got shape {list(state.shape)}"
             )

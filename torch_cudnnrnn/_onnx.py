@@ -17,6 +17,7 @@ from ._call import (
 )
 from ._cells import CELLS
 from ._native import ops
+from ._private import is_tracing
 
 # The node, and where each of its gates lies in torch's order.
 _NODES = {
@@ -102,7 +103,7 @@ class _TracedNode(torch.autograd.Function):
 
 def _node(call: Call, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
     """The node's Y, which is [steps, directions, batch, hidden], and its final states."""
-    if torch.jit.is_tracing():
+    if is_tracing():
         # The tracer would take a bare Call for a tuple of tensors.
         return tuple(
             _TracedNode.apply(

@@ -25,6 +25,8 @@ missing: list[str] = []
 # None means that a call without gradients goes through the autograd.Function like any other.
 below_autograd: Callable[[], Any] | None = _find("_C._AutoDispatchBelowAutograd", None)
 transforms_active: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: True)
+# Public, but torch is removing TorchScript.
+is_tracing: Callable[[], bool] = _find("jit.is_tracing", lambda: False)
 dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 1)
 any_autocast: Callable[[], bool] = _find("_C._is_any_autocast_enabled", lambda: True)
 graph_is_kept: Callable[[], bool] = _find(

@@ -11,7 +11,7 @@ from ._fallback import checked_reference, without_back_end
 from ._native import ops
 from ._onnx import as_onnx_nodes
 from ._ops import autocast
-from ._private import any_autocast, below_autograd, in_forward_mode, transforms_active
+from ._private import any_autocast, below_autograd, in_forward_mode, is_tracing, transforms_active
 
 _rnn = ops.rnn.default
 
@@ -59,7 +59,7 @@ def run_stack(call: Call, dropout: Callable[[Tensor], Tensor] | None) -> list[Te
 def _run(call: Call) -> list[Tensor]:
     # The Autograd kernel repeats two of these tests for exported programs. They are needed here
     # too: inference_mode skips that kernel, and torch.compile's dual level is only visible here.
-    recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    recorded = torch.compiler.is_compiling() or is_tracing()
     if recorded and torch.onnx.is_in_onnx_export():
         return as_onnx_nodes(call)
     if in_forward_mode():
