@@ -26,11 +26,11 @@ def draw_chart(results: list[Result], path: Path) -> None:
             panel.plot(
                 best, names, "D", color="tab:orange", markersize=5, label="against the fastest peer"
             )
-            panel.legend(loc="lower right")
+            panel.legend(loc="center right")
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set(title=_TITLES[mode], xscale="log")
         panel.invert_yaxis()
-    ticks = [0.5, 1, 2, 5, 10, 20, 50, 100]
+    ticks = [0.5, 1, 2, 5, 10, 20, 50, 100, 200]
     panels[-1].set_xticks(ticks, [f"{tick}x" for tick in ticks])
     panels[-1].set_xlabel("speed relative to the peer; left of 1x we lose")
     figure.savefig(path, dpi=110)
