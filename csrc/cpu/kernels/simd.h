@@ -36,9 +36,10 @@ RNN_INLINE int lanes_in(Part part) {
 }
 
 template <std::floating_point T>
-RNN_INLINE Vec<T> load(const T* from, Whole = {}) {
+RNN_INLINE auto load(const T* from, Whole = {}) {
   typedef Vec<T> Unaligned __attribute__((aligned(alignof(T))));
-  return *reinterpret_cast<const Unaligned*>(from);
+  const Vec<T> value = *reinterpret_cast<const Unaligned*>(from);
+  return value;
 }
 
 template <class T>
@@ -90,7 +91,7 @@ RNN_INLINE Vec<float> at_most(Vec<float> x, float high) { return _mm256_min_ps(s
 #else
 
 template <std::floating_point T>
-RNN_INLINE Vec<T> load(const T* from, Part part) {
+RNN_INLINE auto load(const T* from, Part part) {
   Vec<T> value{};
   RNN_UNROLL
   for (int i = 0; i < kLanes<T>; ++i) {
