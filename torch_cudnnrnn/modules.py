@@ -20,7 +20,7 @@ ClipArgument = float | tuple[float, float] | None
 
 
 class _Mirror(list[Any]):
-    """torch.nn would compute with a weight written into its list; we must not ignore one silently."""
+    """torch.nn computes with a weight written into its list, so we must not silently ignore one."""
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise ValueError("_flat_weights only mirrors the attributes: assign to the weight's name")
