@@ -29,7 +29,7 @@ struct DenseLayout {
   // `transposed` is for a matrix, and makes its columns contiguous.
   explicit DenseLayout(Sizes sizes, bool transposed = false);
 
-  int64_t strides[3];
+  int64_t strides[8];
   int64_t elements = 1;
 };
 

@@ -9,6 +9,7 @@ from bench.chart import draw_chart
 from bench.cliffs import report_cliffs
 from bench.contention import report_contention
 from bench.growth import report_memory, report_resets, report_scaling
+from bench.scan import report_scan, report_scan_costs
 from bench.speed import report_speed
 from bench.sweep import report_sweep
 from bench.switching import report_accelerate, report_cells
@@ -26,6 +27,8 @@ OTHER_SECTIONS = [
     "contention",
     "cells",
     "accelerate",
+    "scan",
+    "scan-costs",
 ]
 
 
@@ -73,6 +76,8 @@ def main() -> None:
         report_contention,
         report_cells,
         report_accelerate,
+        report_scan,
+        report_scan_costs,
     ]
     for section, report in zip(OTHER_SECTIONS, reports, strict=True):
         if section in sections:

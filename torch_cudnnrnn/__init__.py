@@ -10,6 +10,7 @@ from ._ops import flops  # noqa: F401  (the first two register themselves)
 from ._ops import registration as _registration
 from .cells import GRUCell, LSTMCell, RNNCell
 from .modules import GRU, LSTM, RNN
+from .recurrent import Recurrent, explain, scan
 
 _registration.register()
 _cudnn.register()
@@ -22,11 +23,14 @@ __all__ = [
     "GRUCell",
     "LSTMCell",
     "RNNCell",
+    "Recurrent",
     "__version__",
     "accelerate",
     "convert",
+    "explain",
     "functional",
     "interop",
     "revert",
+    "scan",
     "show_config",
 ]

@@ -1,6 +1,4 @@
 // The CPU engine's operators.
-#include <torch/csrc/stable/ops.h>
-
 #include "../call.h"
 #include "../error.h"
 #include "operands.h"
@@ -8,13 +6,6 @@
 
 namespace cudnnrnn::cpu {
 namespace {
-
-// Torch's own threads: a second pool would fight them for the cores.
-ThreadPool torch_threads() {
-  return {torch::stable::get_num_threads(), [](int64_t count, const ThreadPool::Body& body) {
-            torch::stable::parallel_for(0, count, 1, body);
-          }};
-}
 
 Schedule schedule_of(const Call& call) {
   return {call.steps, call.batch, call.lengths, call.resets, call.packed};

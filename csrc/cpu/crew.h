@@ -5,10 +5,6 @@
 
 #include "pass.h"
 
-#ifdef __SANITIZE_ADDRESS__
-#include <sanitizer/asan_interface.h>
-#endif
-
 namespace cudnnrnn::cpu {
 
 template <class PassType>
@@ -52,8 +48,8 @@ class Crew {
     for (int64_t direction = team / split().groups; direction < work_.model.directions;
          direction += split().directions) {
       const PassType pass = describe(direction, team % split().groups);
-      Carver own = carver(own_ + thread * own_bytes_, own_bytes_);
-      Carver shared = carver(team_ + team * team_bytes_, team_bytes_);
+      Carver own = Carver::reusing(own_ + thread * own_bytes_, own_bytes_);
+      Carver shared = Carver::reusing(team_ + team * team_bytes_, team_bytes_);
       kernel_(place, &pass, own, shared);
     }
   }
@@ -69,13 +65,6 @@ class Crew {
     return {
         work_.model,           work_.schedule,  plan_, layer, plan_.groups[team % split().groups],
         thread % split().team, &barriers_[team]};
-  }
-
-  static Carver carver(char* block, [[maybe_unused]] size_t bytes) {
-#ifdef __SANITIZE_ADDRESS__
-    ASAN_UNPOISON_MEMORY_REGION(block, bytes);  // the last layer's guards lay elsewhere
-#endif
-    return Carver(block);
   }
 
   Workload work_;

@@ -185,8 +185,6 @@ bool try_backward(const Stack<T, const T>& stack, const Gradients<T>& gradients,
   });
 }
 
-constexpr ThreadPool kCallingThread{1, nullptr};
-
 }  // namespace
 
 template <class T>

@@ -108,4 +108,11 @@ void Carver::skip_guard(void* piece_end) {
 }
 #endif
 
+Carver Carver::reusing(char* block, [[maybe_unused]] size_t bytes) {
+#ifdef __SANITIZE_ADDRESS__
+  ASAN_UNPOISON_MEMORY_REGION(block, bytes);  // the last guards lay elsewhere
+#endif
+  return Carver(block);
+}
+
 }  // namespace cudnnrnn::cpu

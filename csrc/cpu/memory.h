@@ -32,6 +32,9 @@ class Carver {
  public:
   explicit Carver(char* block = nullptr) : block_(block) {}
 
+  // For a block that was carved otherwise before.
+  static Carver reusing(char* block, size_t bytes);
+
   template <class T>
   T* take(int64_t count) {
     T* piece = block_ ? reinterpret_cast<T*>(block_ + used_) : nullptr;

@@ -125,6 +125,8 @@ Plan make_plan(const Workload& work, int64_t threads) {
   return plan;
 }
 
+ForcedPlan forced_plan() { return {forced_team, forced_block_tokens}; }
+
 void force_plan(int64_t team, int64_t block_tokens) {
   forced_block_tokens = std::max<int64_t>(block_tokens, 1);
   forced_team = team;

@@ -50,5 +50,9 @@ Plan make_plan(const Workload& work, int64_t threads);
 // For tests, whose problems are too small for the planner ever to divide them. Each value is an
 // upper bound that replaces the planner's choice; a team of 0 gives the choice back.
 void force_plan(int64_t team, int64_t block_tokens);
+struct ForcedPlan {
+  int64_t team, block_tokens;
+};
+ForcedPlan forced_plan();
 
 }  // namespace cudnnrnn::cpu

@@ -19,11 +19,11 @@ namespace cudnnrnn::cpu {
 namespace {
 
 #if defined(__x86_64__)
-constexpr uint64_t kEngineMode = _MM_MASK_MASK | _MM_FLUSH_ZERO_ON;
+constexpr uint64_t kPlainMode = _MM_MASK_MASK, kFlushBit = _MM_FLUSH_ZERO_ON;
 uint64_t read_mode() { return _mm_getcsr(); }
 void write_mode(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
 #elif defined(__aarch64__)
-constexpr uint64_t kEngineMode = uint64_t{1} << 24;  // FPCR.FZ
+constexpr uint64_t kPlainMode = 0, kFlushBit = uint64_t{1} << 24;  // FPCR.FZ
 uint64_t read_mode() {
   uint64_t mode;
   asm volatile("mrs %0, fpcr" : "=r"(mode));
@@ -31,7 +31,7 @@ uint64_t read_mode() {
 }
 void write_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
 #else
-constexpr uint64_t kEngineMode = 0;
+constexpr uint64_t kPlainMode = 0, kFlushBit = 0;
 uint64_t read_mode() { return 0; }
 void write_mode(uint64_t) {}
 #endif
@@ -123,7 +123,9 @@ void relax() {
 #endif
 }
 
-FloatMode::FloatMode() : saved_(read_mode()) { write_mode(kEngineMode); }
+FloatMode::FloatMode(Subnormals subnormals) : saved_(read_mode()) {
+  write_mode(kPlainMode | (subnormals == Subnormals::kFlushed ? kFlushBit : 0));
+}
 FloatMode::~FloatMode() { write_mode(saved_); }
 
 }  // namespace cudnnrnn::cpu

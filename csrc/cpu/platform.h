@@ -30,11 +30,13 @@ void around_fork(void (*before)(), void (*after)());
 // Tells the processor that this thread is spinning.
 void relax();
 
-// Round to nearest, which exp's range reduction needs, and flush subnormal results to zero, since
-// fading gradients are full of them and they stall many processors. The thread's mode is restored.
+// Fading gradients are full of subnormal numbers, which stall many processors.
+enum class Subnormals { kFlushed, kKept };
+
+// Rounds to nearest, which exp's range reduction needs. The thread's mode is restored.
 class FloatMode {
  public:
-  FloatMode();
+  explicit FloatMode(Subnormals subnormals = Subnormals::kFlushed);
   ~FloatMode();
 
  private:

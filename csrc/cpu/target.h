@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "pass.h"
+#include "scan/run.h"
 
 namespace cudnnrnn::cpu {
 
@@ -14,6 +15,7 @@ struct Target {
   int64_t vector_bytes;
   CellKernels<float> (*float_kernels)(CellKind, bool across_rows);
   CellKernels<double> (*double_kernels)(CellKind, bool across_rows);
+  const scan::Interpreters* interpreters;
 
   template <class T>
   CellKernels<T> kernels(CellKind cell, bool across_rows) const {
@@ -26,6 +28,7 @@ struct Target {
 };
 
 extern const Target kPortable, kAvx2, kAvx512;
+extern const scan::Interpreters kAvx2Interpreters;
 
 // Those this processor runs, fastest first.
 const std::vector<const Target*>& supported_targets();

@@ -14,6 +14,8 @@ struct ThreadPool {
   void (*parallel_for)(int64_t count, const Body& body);
 };
 
+inline constexpr ThreadPool kCallingThread{1, nullptr};
+
 // Runs work(0) ... work(count - 1) side by side. Returns false, having run none of them, if the
 // pool cannot give each its own thread: they would wait for each other for ever.
 bool run_together(const ThreadPool& pool, int64_t count, const std::function<void(int64_t)>& work);

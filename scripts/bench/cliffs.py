@@ -1,11 +1,9 @@
 """Unusual calls on which a fast path could turn slow. Each runs in a process of its own."""
 
 import functools
-import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch import nn
 
 import torch_cudnnrnn as cr
 
+from .fresh import in_new_process
 from .timing import heading, row, summary
 from .workload import Run, Workload, check_values
 
@@ -103,18 +102,15 @@ def _seconds_here(name: str, ours: bool, threads: int) -> float:
     return statistics.median(samples)
 
 
-def _seconds(name: str, ours: bool, threads: int) -> float:
-    """In a new process, whose memory has never been touched."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_seconds_here, name, ours, threads).result()
-
-
 def report_cliffs(threads: int, rounds: int) -> None:
     heading("Unusual calls, each in a fresh process", "case", "ours, ms", "vs torch.nn")
     ratios = []
     for name, make in _cases().items():
         check_values(name, make(cr), make(nn), 0.05 if "autocast" in name else 1e-3)
-        turns = [[_seconds(name, ours, threads) for ours in (True, False)] for _ in range(rounds)]
+        turns = [
+            [in_new_process(_seconds_here, name, ours, threads) for ours in (True, False)]
+            for _ in range(rounds)
+        ]
         ours, theirs = map(statistics.median, zip(*turns, strict=True))
         ratios.append(theirs / ours)
         row(name, f"{ours * 1e3:.3g}", f"{ratios[-1]:.2f}x")

@@ -1,21 +1,14 @@
 """Peak memory, growth with size, and the cost of resets. Memory figures need Linux."""
 
 import dataclasses
-import multiprocessing
-import re
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import torch
 
 import torch_cudnnrnn as cr
 
+from .fresh import in_new_process, peak_growth
 from .timing import Contender, heading, row, time_in_turn
 from .workload import Workload, grad_mode, load_workloads
-
-
-def _status_bytes(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def _peak_growth_here(workload: Workload, mode: str, ours: bool, threads: int) -> int:
@@ -24,17 +17,11 @@ def _peak_growth_here(workload: Workload, mode: str, ours: bool, threads: int) -
     small = dataclasses.replace(workload, steps=2, batch=2)
     warm_up, run = (w.runner(w.layer(package), mode) for w in (small, workload))
     with grad_mode(mode):
-        warm_up()  # loads code, which is not the call's memory
-        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-        before = _status_bytes("VmRSS")
-        run()
-    return _status_bytes("VmHWM") - before
+        return peak_growth(warm_up, run)
 
 
 def _peak_growth(workload: Workload, mode: str, ours: bool, threads: int) -> int:
-    """In a new process, whose allocator has nothing to reuse."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_peak_growth_here, workload, mode, ours, threads).result()
+    return in_new_process(_peak_growth_here, workload, mode, ours, threads)
 
 
 def report_memory(threads: int, rounds: int) -> None:

@@ -115,4 +115,4 @@ def check_values(label: str, run: Run, expected: Run, tolerance: float = 1e-4) -
     for found, truth in zip(*outcomes, strict=True):
         error = (found - truth).norm() / truth.norm()
         if not error <= tolerance:
-            raise RuntimeError(f"{label} differs from torch.nn by {error:.1e}")
+            raise RuntimeError(f"{label} differs from its peer by {error:.1e}")

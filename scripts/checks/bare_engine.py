@@ -67,7 +67,7 @@ def build_program(name: str) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     compiler, *flags = BUILDS[name].compiler
     command = [compiler, *compile_flags(), *flags, "-pthread"]
-    files = sources("csrc/cpu/targets/*.cpp", "csrc/cpu/*.cpp", "scripts/checks/engine_main.cpp")
+    files = sources("csrc/cpu/**/*.cpp", "scripts/checks/engine_main.cpp")
 
     def compile_one(source: str) -> str:
         target = str(folder / f"{(ROOT / source).stem}.o")

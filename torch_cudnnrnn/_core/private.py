@@ -5,6 +5,7 @@ Each has a stand-by for the day torch drops it, under which we get slower, never
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -113,3 +114,75 @@ def register_at_private_key(
         library.impl(op, kernel, key)
     except (RuntimeError, ValueError):
         missing.append(key)
+
+
+# What follows serves scan, whose steps run as Python loops if anything that it needs is missing.
+
+
+def _import(module: str, name: str) -> Any:
+    """For modules that `import torch` leaves out."""
+    try:
+        return getattr(importlib.import_module(f"torch.{module}"), name)
+    except (ImportError, AttributeError):
+        missing.append(f"{module}.{name}")
+        return None
+
+
+DispatchMode: Any = _find("utils._python_dispatch.TorchDispatchMode", object)
+no_autocast: Callable[[], Any] = _find("_C._DisableAutocast", None)
+_force_view_replay = _find("autograd._force_original_view_tracking", contextlib.nullcontext)
+
+
+def higher_order_base() -> Any:
+    return _import("_higher_order_ops", "BaseHOP")
+
+
+def torch_scan() -> Any:
+    from torch._higher_order_ops.scan import scan  # Dynamo can follow only this form
+
+    return scan
+
+
+def storage_identity(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    written = []
+    for i, parameter in enumerate(op._schema.arguments):
+        if parameter.alias_info and parameter.alias_info.is_write:
+            given = args[i] if i < len(args) else kwargs.get(parameter.name)
+            written += given if isinstance(given, (list, tuple)) else [given]
+    return [tensor for tensor in written if tensor is not None]
+
+
+def replayed_views() -> Any:
+    """The gradient of a write to a view then repeats the view, rather than its strides."""
+    return _force_view_replay(True)
+
+
+def decomposition_of(op: Any) -> Any:
+    return (_import("_decomp", "decomposition_table") or {}).get(op)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return bool(_import("_subclasses.fake_tensor", "is_fake")(tensor))
+
+
+def only_compiled_code(function: Callable[..., Any]) -> Any:
+    """Runs what Dynamo made of it if the guards hold, and otherwise the function as it is."""
+    return _import("_dynamo", "run")(function)
+
+
+def careful_tracing() -> Any:
+    """By default Dynamo misses a hook that is added later, and changes made through `.data`."""
+    config = _import("_dynamo", "config")
+    return config.patch(
+        skip_nnmodule_hook_guards=False,
+        skip_tensor_guards_with_matching_dict_tags=False,
+        use_recursive_dict_tags_for_guards=False,
+        suppress_errors=False,
+        specialize_float=False,
+        recompile_limit=256,
+        accumulated_recompile_limit=256,
+    )

@@ -67,6 +67,10 @@ _INTERNAL = [
     "snapshot(Tensor tensor) -> Tensor",
     # Raises when it runs, rather than while it is traced.
     "refuse_gradient(Tensor grad, Tensor like) -> Tensor",
+    # Runs a step program of scan, after validating it. The tensors follow its buffers' order.
+    "run_program(Tensor program, Tensor[] inputs, int steps, bool reverse, bool in_float64)"
+    " -> Tensor[]",
+    "program_operations() -> str[]",
     # The table of cells: their names, and one's gates and states.
     "cell_names() -> str[]",
     "cell_sizes(str cell) -> int[]",
@@ -89,3 +93,13 @@ for _schema in _IN_GRAPHS:
     library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
 for _schema in _INTERNAL:
     library.define(_schema)
+# A scan in a compiled graph. `call` stands for a step that this process traced, so these two are
+# never stored. Forward returns the final states, the outputs and a ticket for the reserve.
+library.define(
+    "scan_forward(int call, Tensor[] tensors, SymInt[] sizes, bool[] needs) -> Tensor[]",
+    tags=(torch.Tag.cudagraph_unsafe, torch.Tag.nondeterministic_seeded),
+)
+library.define(
+    "scan_backward(Tensor ticket, Tensor?[] grads, Tensor[] like) -> Tensor[]",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)

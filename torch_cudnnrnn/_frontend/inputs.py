@@ -100,9 +100,9 @@ def time_major_resets(resets: Any, input: Tensor, batch_first: bool) -> Tensor:
     return resets.t() if batch_first else resets
 
 
-def packed_resets(resets: Any, input: PackedSequence) -> Tensor:
+def packed_resets(resets: Any, input: PackedSequence, name: str = "resets") -> Tensor:
     if not isinstance(resets, PackedSequence):
-        return as_step_tensor("resets", resets, input.data)
+        return as_step_tensor(name, resets, input.data)
     if not compiling():
         for ours, theirs in (
             (resets.batch_sizes, input.batch_sizes),
@@ -110,10 +110,10 @@ def packed_resets(resets: Any, input: PackedSequence) -> Tensor:
         ):
             if ours.tolist() != theirs.tolist():
                 raise RuntimeError(
-                    "resets: expected it packed with the input's lengths and order, "
+                    f"{name}: expected it packed with the input's lengths and order, "
                     f"got {ours.tolist()} where the input has {theirs.tolist()}"
                 )
-    return as_step_tensor("resets", resets.data, input.data)
+    return as_step_tensor(name, resets.data, input.data)
 
 
 def _order(packed: PackedSequence) -> Tensor:

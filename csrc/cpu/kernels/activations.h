@@ -31,14 +31,14 @@ struct ExpConstants<double> {
   static constexpr double kOverflow = 710, kNegligible = 40;
 };
 
-// e^x = scale * (1 + fraction). At kOverflow the scale is infinite.
+// e^x = scale * (1 + fraction) * 2^shift. At kOverflow the scale is infinite.
 template <class V>
 struct SplitExp {
   V scale, fraction;
 };
 
 template <class V>
-RNN_INLINE SplitExp<V> split_exp(V x) {
+RNN_INLINE SplitExp<V> split_exp(V x, V shift = V{}) {
   using T = Scalar<V>;
   using Constants = ExpConstants<T>;
   using Limits = std::numeric_limits<T>;
@@ -53,7 +53,7 @@ RNN_INLINE SplitExp<V> split_exp(V x) {
   constexpr int kTerms = std::size(Constants::kSeries);
   RNN_UNROLL
   for (int i = 1; i < kTerms; ++i) series = series * r + Constants::kSeries[i];
-  const V scale = (V)((Vec<typename Constants::Bits>)rounded << kMantissaBits);
+  const V scale = (V)((Vec<typename Constants::Bits>)(rounded - shift) << kMantissaBits);
   return {scale, series * (r * r) + r};
 }
 

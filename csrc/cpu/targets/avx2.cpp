@@ -7,9 +7,13 @@
 
 RNN_BEGIN_TARGET("avx2,fma,f16c")
 #include "../kernels/table.h"
+#include "../scan/kernels/interpreter.h"
 RNN_END_TARGET
 
 namespace cudnnrnn::cpu {
-const Target kAvx2{"avx2", RNN_VECTOR_BYTES, avx2::kernels_for<float>, avx2::kernels_for<double>};
-}
+const scan::Interpreters kAvx2Interpreters{avx2::StepInterpreter<float>::interpret,
+                                           avx2::StepInterpreter<double>::interpret};
+const Target kAvx2{"avx2", RNN_VECTOR_BYTES, avx2::kernels_for<float>, avx2::kernels_for<double>,
+                   &kAvx2Interpreters};
+}  // namespace cudnnrnn::cpu
 #endif

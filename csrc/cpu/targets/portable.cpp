@@ -10,8 +10,11 @@
 #endif
 
 #include "../kernels/table.h"
+#include "../scan/kernels/interpreter.h"
 
 namespace cudnnrnn::cpu {
+const scan::Interpreters kPortableInterpreters{portable::StepInterpreter<float>::interpret,
+                                               portable::StepInterpreter<double>::interpret};
 const Target kPortable{"portable", RNN_VECTOR_BYTES, portable::kernels_for<float>,
-                       portable::kernels_for<double>};
-}
+                       portable::kernels_for<double>, &kPortableInterpreters};
+}  // namespace cudnnrnn::cpu

@@ -4,10 +4,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <concepts>
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <new>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 
@@ -15,6 +18,7 @@
 #include <immintrin.h>
 #endif
 
+#include "../scan/nest.h"
 #include "../target.h"
 
 #define RNN_PRAGMA(text) _Pragma(#text)

@@ -1,0 +1,86 @@
+// The operators that run step programs.
+#include "../../error.h"
+#include "../host.h"
+#include "run.h"
+
+namespace cudnnrnn::cpu::scan {
+namespace {
+
+void check_tensor(const char* name, const Tensor& tensor, int32_t dtype) {
+  RNN_CHECK(device_of(tensor) == host_device() && dtype_of(tensor) == dtype, name,
+            ": expected a CPU tensor of dtype ", describe_dtype(dtype), ", got ",
+            describe_dtype(dtype_of(tensor)), " on ", describe_device(device_of(tensor)));
+}
+
+// The sizes of the tensor behind a buffer.
+std::vector<int64_t> tensor_sizes(const Buffer& buffer, int64_t steps, int64_t batch) {
+  std::vector<int64_t> sizes;
+  if (buffer.is_timed()) sizes.push_back(steps);
+  if (buffer.kind == Kind::kState) sizes.push_back(batch);
+  sizes.insert(sizes.end(), buffer.shape.begin(), buffer.shape.end());
+  return sizes;
+}
+
+template <class T>
+std::vector<Tensor> run_on(const Program& program, std::vector<Tensor>& inputs, int64_t steps,
+                           bool reverse, int32_t dtype) {
+  const size_t count = program.buffers.size();
+  Job<T> job{program, steps, reverse, std::vector<const T*>(count), std::vector<T*>(count)};
+  std::vector<Tensor> results;
+  size_t used = 0, result_bytes = 0;
+  for (size_t b = 0; b < count; ++b) {
+    const Buffer& buffer = program.buffers[b];
+    if (!buffer.has_input() && !buffer.has_output()) continue;
+    const std::vector<int64_t> listed = tensor_sizes(buffer, steps, program.batch);
+    const Sizes sizes(listed.data(), listed.size());
+    if (buffer.has_input()) {
+      RNN_CHECK(used < inputs.size(), "inputs: expected more than ", used, " tensors, got ", used);
+      Tensor& input = inputs[used++];
+      RNN_CHECK(device_of(input) == host_device() && input.sizes().equals(sizes),
+                "inputs: expected a CPU tensor of shape ", describe_sizes(sizes), ", got ",
+                describe_sizes(input.sizes()), " on ", describe_device(device_of(input)));
+      input = dense(input, dtype, alignof(T));
+      job.inputs[b] = static_cast<const T*>(input.const_data_ptr());
+    }
+    if (buffer.has_output()) {
+      const bool recycled = buffer.kind == Kind::kReserve;
+      results.push_back(recycled ? allocate_recycled(sizes, dtype) : allocate_result(sizes, dtype));
+      job.outputs[b] = static_cast<T*>(results.back().mutable_data_ptr());
+      result_bytes += recycled ? 0 : results.back().numel() * sizeof(T);
+    }
+  }
+  RNN_CHECK(used == inputs.size(), "inputs: expected ", used, " tensors, got ", inputs.size());
+  expect_results(result_bytes);
+  run(job, torch_threads());
+  return results;
+}
+
+std::vector<Tensor> run_program(Tensor words, std::vector<Tensor> inputs, int64_t steps,
+                                bool reverse, bool in_float64) {
+  check_tensor("program", words, aoti_torch_dtype_int64());
+  words = dense(words, aoti_torch_dtype_int64(), alignof(int64_t));
+  const Program program(
+      {static_cast<const int64_t*>(words.const_data_ptr()), size_t(words.numel())});
+  RNN_CHECK(0 < steps && steps <= int64_t{1} << 40, "steps: expected from 1 to 2^40, got ", steps);
+  if (in_float64)
+    return run_on<double>(program, inputs, steps, reverse, aoti_torch_dtype_float64());
+  return run_on<float>(program, inputs, steps, reverse, aoti_torch_dtype_float32());
+}
+
+std::vector<std::string> program_operations() {
+  std::vector<std::string> names;
+  for (const Operation& operation : kOperations) names.push_back(operation.name);
+  return names;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CPU, m) {
+  m.impl("run_program", TORCH_BOX(&run_program));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CompositeExplicitAutograd, m) {
+  m.impl("program_operations", TORCH_BOX(&program_operations));
+}
+
+}  // namespace cudnnrnn::cpu::scan

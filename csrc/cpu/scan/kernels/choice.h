@@ -1,0 +1,39 @@
+// Finds the kernel for an operation and a nest.
+#pragma once
+
+#include "folds.h"
+
+namespace cudnnrnn::cpu::RNN_TARGET {
+
+#define RNN_FUNCTION_STRUCT(name, inputs)                              \
+  struct Apply_##name {                                                \
+    static constexpr int kInputs = inputs;                             \
+    static constexpr bool kIsCopy = std::string_view(#name) == "copy"; \
+    template <class... V>                                              \
+    static RNN_INLINE auto apply(V... x) {                             \
+      return functions::name(x...);                                    \
+    }                                                                  \
+  };
+RNN_FUNCTIONS(RNN_FUNCTION_STRUCT)
+#undef RNN_FUNCTION_STRUCT
+
+// A function that has no kernel for its nest gets the contiguous one, and its nest is marked as
+// scattered.
+template <class T>
+NestKernel<T> choose_kernel(int operation, scan::Nest& nest) {
+#define RNN_FUNCTION_ENTRY(name, inputs) function_kernel<T, Apply_##name>,
+#define RNN_FOLD_ENTRY(name, inputs) fold_kernel<T, folds::name, inputs>,
+  static constexpr NestKernel<T> (*kFunctions[])(int) = {RNN_FUNCTIONS(RNN_FUNCTION_ENTRY)};
+  static constexpr NestKernel<T> (*kFolds[])(scan::Walk, int) = {RNN_FOLDS(RNN_FOLD_ENTRY)};
+#undef RNN_FUNCTION_ENTRY
+#undef RNN_FOLD_ENTRY
+  const int fold = operation - static_cast<int>(std::size(kFunctions));
+  if (fold >= 0) return kFolds[fold](nest.walk, nest.repeated);
+  if (nest.walk == scan::Walk::kAlong) {
+    if (const NestKernel<T> kernel = kFunctions[operation](nest.repeated)) return kernel;
+  }
+  nest.walk = scan::Walk::kScattered;
+  return kFunctions[operation](0);
+}
+
+}  // namespace cudnnrnn::cpu::RNN_TARGET

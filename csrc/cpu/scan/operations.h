@@ -1,0 +1,49 @@
+// The operations of a step program. Python reads their names, in this order.
+#pragma once
+
+#include <iterator>
+
+// Elementwise: the name of a function in kernels/functions.h, and how many inputs it takes.
+// clang-format off
+#define RNN_FUNCTIONS(X)                                                                           \
+  X(copy, 1) X(neg, 1) X(abs, 1) X(sqrt, 1) X(floor, 1) X(round, 1)                                \
+  X(exp, 1) X(expm1, 1) X(log, 1) X(log1p, 1) X(sigmoid, 1) X(tanh, 1) X(erf, 1) X(erfc, 1)        \
+  X(sin, 1) X(cos, 1) X(tan, 1) X(asin, 1) X(acos, 1) X(atan, 1) X(asinh, 1) X(acosh, 1)           \
+  X(to_float32, 1) X(to_float16, 1) X(to_bfloat16, 1)                                              \
+  X(add, 2) X(sub, 2) X(mul, 2) X(div, 2) X(maximum, 2) X(minimum, 2)                              \
+  X(lt, 2) X(le, 2) X(eq, 2) X(ne, 2) X(pow, 2) X(fmod, 2) X(atan2, 2) X(copysign, 2)              \
+  X(sigmoid_backward, 2) X(tanh_backward, 2)                                                       \
+  X(where, 3) X(muladd, 3)
+
+// Reductions, over the dimensions along which the result does not move: a struct in
+// kernels/folds.h.
+#define RNN_FOLDS(X) X(sum, 1) X(dot, 2) X(prod, 1) X(amax, 1) X(amin, 1)
+// clang-format on
+
+namespace cudnnrnn::cpu::scan {
+
+enum class Family {
+  kFunction,
+  kFold,
+  kProduct,  // result[m, n] = sum over k of left[m, k] * matrix[k, n], plus an optional bias[n]
+  kOuter,    // total[n, k] += left[m, n] * right[m, k], over m, the rows and the steps
+};
+
+struct Operation {
+  const char* name;
+  Family family;
+  int inputs;
+};
+
+#define RNN_FUNCTION_ROW(name, inputs) {#name, Family::kFunction, inputs},
+#define RNN_FOLD_ROW(name, inputs) {#name, Family::kFold, inputs},
+inline constexpr Operation kOperations[] = {
+    RNN_FUNCTIONS(RNN_FUNCTION_ROW) RNN_FOLDS(RNN_FOLD_ROW){"product", Family::kProduct, 2},
+    {"affine", Family::kProduct, 3},
+    {"outer", Family::kOuter, 2}};
+#undef RNN_FUNCTION_ROW
+#undef RNN_FOLD_ROW
+
+inline constexpr int kOperationCount = std::size(kOperations);
+
+}  // namespace cudnnrnn::cpu::scan

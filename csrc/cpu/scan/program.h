@@ -1,0 +1,79 @@
+// A step program: strided loops over one row of the batch. _scan/encode.py writes them.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "../range.h"
+#include "operations.h"
+
+namespace cudnnrnn::cpu::scan {
+
+inline constexpr int kMostRank = 6, kMostOperands = 4;
+
+enum class Kind {
+  // Tensors that are read, whose width is the elements of a step for the whole batch.
+  kFixed,
+  kStream,
+  // Tensors that are written, likewise.
+  kResult,
+  kReserve,      // a result that never reaches the user
+  kRowTotal,     // summed over the steps
+  kTotal,        // and over the rows, so each thread has a copy
+  kMatrixTotal,  // each team has a copy
+  // Scratch, whose width is the elements of one row.
+  kStep,
+  kBlock,      // holds a block of steps
+  kState,      // read from one tensor before the first step, and written to another after the last
+  kNextState,  // the buffer before it, one step on
+  kCount,
+};
+
+struct Buffer {
+  Kind kind;
+  int64_t width;
+  std::vector<int64_t> shape;  // of a step, or of a row
+
+  bool is_scratch() const { return kind >= Kind::kStep; }
+  bool is_timed() const { return kind >= Kind::kStream && kind <= Kind::kReserve; }
+  bool is_total() const { return kind >= Kind::kRowTotal && kind <= Kind::kMatrixTotal; }
+  bool has_input() const { return kind <= Kind::kStream || kind == Kind::kState; }
+  bool has_output() const {
+    return (kind >= Kind::kResult && !is_scratch()) || kind == Kind::kState;
+  }
+};
+
+struct Operand {
+  int64_t buffer = 0, offset = 0, row_stride = 0;
+  int64_t strides[kMostRank] = {};
+
+  bool operator==(const Operand&) const = default;
+};
+
+// Before and after run on a block of steps at once, the cycle on one step at a time.
+enum Phase { kBefore, kCycle, kAfter, kPhases };
+
+struct Instruction {
+  int operation, phase, rank;
+  int64_t shape[kMostRank] = {};
+  Operand operands[kMostOperands];  // the result, then the inputs
+  int64_t elements = 1;
+  int64_t twin = 0;  // of a product: the first instruction with the same weights
+
+  Family family() const { return kOperations[operation].family; }
+  int operand_count() const { return kOperations[operation].inputs + 1; }
+  bool multiplies() const { return family() >= Family::kProduct; }
+};
+
+struct Program {
+  // Throws unless every access lies inside its buffer, for every row of the batch.
+  explicit Program(std::span<const int64_t> words);
+
+  int64_t batch;
+  std::vector<Buffer> buffers;
+  std::vector<Instruction> instructions;
+  Range phases[kPhases];
+};
+
+}  // namespace cudnnrnn::cpu::scan

@@ -1,0 +1,137 @@
+"""Runs a user's cell over a sequence, in one direction."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core.private import compiling
+from .._scan.masks import where_rows, with_masks
+from .._scan.trees import describe, leaves, leaves_like, rebuild, same_structure
+from .packing import Padded, map_leaves
+from .scan_call import checked_scan
+
+_STOCK_FORWARDS = ("torch.nn.modules.rnn", "torch_cudnnrnn.cells")
+
+
+def _step(cell: Any, state: Any, arguments: Any) -> tuple[Any, Any]:
+    result = cell(arguments[0], state, *arguments[1:])
+    if same_structure(state, result):
+        return result, leaves_like("state", state, result)[0]
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        raise TypeError(
+            f"cell: expected it to return a state like {describe(state)}, or (output, state), "
+            f"got {describe(result)}"
+        )
+    return result[1], result[0]
+
+
+def run_cell(cell: Any, padded: Padded, hx: Any, reverse: bool) -> tuple[Any, Any]:
+    """Returns the time-major output and the final state."""
+    arguments, lengths, resets = padded.arguments, padded.lengths, padded.resets
+    if hx is None:
+        hx = _stock_zeros(cell, arguments[0])
+    if hx is None:
+        return _from_nothing(cell, arguments, lengths, resets, reverse)
+    leaves("hx", hx)
+    state, output = checked_scan(
+        functools.partial(_step, cell), hx, arguments, lengths, resets, reverse, False
+    )
+    return output, state
+
+
+def _stock_zeros(cell: Any, input: Any) -> Any:
+    """What None means to torch's cells, which saves a step in Python."""
+    if not isinstance(cell, nn.RNNCellBase) or not isinstance(input, Tensor) or input.dim() != 3:
+        return None
+    if type(cell).__module__ not in _STOCK_FORWARDS:
+        return None
+    zeros = input.new_zeros(input.shape[1], cell.hidden_size)
+    return (zeros, zeros) if isinstance(cell, nn.LSTMCell) else zeros
+
+
+def _from_nothing(
+    cell: Any, arguments: Any, lengths: Any, resets: Any, reverse: bool
+) -> tuple[Any, Any]:
+    """The cell makes its own first state, so each sequence's first step runs in Python."""
+    inputs = leaves("input", arguments)
+    count, steps = len(inputs), inputs[0].shape[0]
+    inputs = with_masks(inputs, lengths, resets, reverse)
+    lengths = None if lengths is None else lengths.to(inputs[0].device, torch.int64)
+    if reverse:
+        inputs = [_flipped(x, lengths) for x in inputs]
+    resets = None if resets is None else inputs[-1]
+    arguments = rebuild(arguments, iter(inputs[:count]))
+
+    first = map_leaves("input", lambda x: x[0], arguments)
+    state, y = _first_step(cell, first, None if resets is None else resets[0])
+    if lengths is not None:
+        state, y = map_leaves("state", lambda t: where_rows(lengths > 0, t, None), (state, y))
+    if steps == 1:
+        output = map_leaves("output", lambda t: t.unsqueeze(0).clone(), y)
+    else:
+        state, output = _other_steps(
+            functools.partial(_step, cell), state, y, arguments, lengths, resets
+        )
+    return map_leaves(
+        "output", lambda t: _flipped(t, lengths), output
+    ) if reverse else output, state
+
+
+def _first_step(cell: Any, arguments: Any, anew: Tensor | None) -> tuple[Any, Any]:
+    result = cell(arguments[0], None, *arguments[1:])
+    if not leaves("cell's result", result):
+        raise TypeError(f"cell: expected it to return a state, got {describe(result)}")
+    state, y = result, leaves("state", result)[0]
+    if (
+        isinstance(result, (tuple, list))
+        and len(result) == 2
+        and not _is_state(cell, arguments, result)
+    ):
+        y, state = result
+    if anew is None:
+        return state, y
+    from_zeros = _step(cell, map_leaves("state", torch.zeros_like, state), arguments)
+    pairs = zip(
+        leaves_like("state", (state, y), from_zeros), leaves("state", (state, y)), strict=True
+    )
+    return rebuild((state, y), iter([where_rows(anew, *pair) for pair in pairs]))  # type: ignore[no-any-return]
+
+
+def _is_state(cell: Any, arguments: Any, pair: Any) -> bool:
+    """(h, c) and (output, state) look alike. Only the cell knows which it takes back."""
+    if pair[0] is pair[1] or pair[0] is None:
+        return False
+    from .._scan.probe import takes_back
+
+    tensors = leaves("cell's result", (arguments, pair))
+    return takes_back(cell, rebuild((arguments, pair), iter([0] * len(tensors))), *tensors)  # type: ignore[no-any-return]
+
+
+def _other_steps(
+    step: Any, state: Any, y: Any, arguments: Any, lengths: Any, resets: Any
+) -> tuple[Any, Any]:
+    x = leaves("input", arguments)[0]
+    if compiling():
+        # A length of T - 1 would need its own graph at 1. The first step goes last, as padding.
+        lengths = (
+            torch.full((x.shape[1],), x.shape[0], device=x.device) if lengths is None else lengths
+        )
+    later = (lambda t: t.roll(-1, 0)) if compiling() else (lambda t: t[1:])
+    rest = None if lengths is None else torch.where(lengths > 0, lengths - 1, lengths)
+    arguments, resets = map_leaves("input", later, (arguments, resets))
+    state, ys = checked_scan(step, state, arguments, rest, resets, False, False)
+    pairs = zip(leaves_like("output", ys, y), leaves("output", ys), strict=True)
+    return state, rebuild(
+        ys, iter([torch.cat([a.unsqueeze(0), b])[: x.shape[0]] for a, b in pairs])
+    )
+
+
+def _flipped(sequences: Tensor, lengths: Tensor | None) -> Tensor:
+    """Each within its own length."""
+    if lengths is None or sequences.dim() < 2:
+        return sequences.flip(0)
+    steps = torch.arange(sequences.shape[0], device=lengths.device)[:, None]
+    source = torch.where(steps < lengths, lengths - 1 - steps, steps)
+    return sequences[source, torch.arange(sequences.shape[1], device=lengths.device)]

@@ -1,0 +1,63 @@
+"""Checks the arguments of a scan, and picks its path: eager, compiled or exported."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._core import private
+from .._scan.masks import check_shapes
+from .._scan.trees import leaves, rebuild
+from .inputs import as_step_tensor, check_dense
+
+
+def check_call(step: Any, init: Any, xs: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns the leaves of `init` and of `xs`."""
+    if not callable(step):
+        raise TypeError(f"step: expected a function of (state, x), got {type(step).__name__}")
+    states, inputs = leaves("init", init), leaves("xs", xs)
+    for state in states:
+        check_dense("init", state)
+    check_sequences("xs", inputs)
+    return states, inputs
+
+
+def check_sequences(name: str, inputs: list[Tensor]) -> None:
+    if not inputs:
+        raise ValueError(f"{name}: expected at least one tensor, got none")
+    for x in inputs:
+        check_dense(name, x)
+        if x.dim() == 0 or x.shape[0] == 0:
+            raise ValueError(f"{name}: expected at least one step, got shape {list(x.shape)}")
+        if x is not inputs[0] and x.shape[0] != inputs[0].shape[0]:
+            raise ValueError(
+                f"{name}: expected {inputs[0].shape[0]} steps in every tensor, as in the first, "
+                f"got shape {list(x.shape)}"
+            )
+
+
+def checked_scan(
+    step: Any, init: Any, xs: Any, lengths: Any, resets: Any, reverse: bool, strict: bool
+) -> tuple[Any, Any]:
+    states, inputs = check_call(step, init, xs)
+    for name, flag in ("reverse", reverse), ("strict", strict):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name}: expected a bool, got {type(flag).__name__}")
+    if lengths is not None:
+        lengths = as_step_tensor("lengths", lengths, inputs[0])
+    if resets is not None:
+        resets = as_step_tensor("resets", resets, inputs[0], 2)
+    check_shapes(states, inputs, lengths, resets)
+
+    from .._scan import compiled, eager, exported
+
+    if private.compiling() and torch.compiler.is_exporting():
+        final, ys = exported.exported_scan(step, init, xs, lengths, resets, reverse)
+    elif is_dynamo_compiling():
+        final, ys = compiled.traced_scan(
+            step, init, xs, lengths, resets, reverse, strict, eager.eager_scan
+        )
+    else:
+        final, ys = eager.eager_scan(step, init, xs, lengths, resets, reverse, strict)
+    return rebuild(init, iter(final)), ys

@@ -1,0 +1,1 @@
+"""Runs a recurrence that the user wrote. docs/architecture.md follows a step through it."""

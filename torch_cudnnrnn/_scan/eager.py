@@ -1,0 +1,62 @@
+"""A scan outside any compiler."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .capture import TracingError, capture, owner_of
+from .errors import NotNativeError
+from .fallback import refusal, warn_once
+from .function import is_watched, prepare, run_plan
+from .loop import Flattened, Tensors, run_loop
+from .masks import Masks, masked, with_masks
+from .trees import leaves, rebuild
+
+
+@torch.compiler.disable
+def eager_scan(
+    step: Any,
+    init: Any,
+    xs: Any,
+    lengths: Tensor | None,
+    resets: Tensor | None,
+    reverse: bool,
+    strict: bool,
+) -> Any:
+    """The leaves of the final state, and the outputs."""
+    states, masks = leaves("init", init), Masks(lengths is not None, resets is not None)
+    inputs = with_masks(leaves("xs", xs), lengths, resets, reverse)
+    problem = None
+    try:
+        if planned := find_plan(step, init, xs, states, inputs, masks, strict):
+            setting, plan, operands, y = planned
+            results = run_plan(setting, plan, operands, reverse)
+            return results[: len(states)], rebuild(y, iter(results[len(states) :]))
+    except NotNativeError as found:
+        problem = found
+    # If the step or its input is at fault, the loop raises the better error.
+    if strict and problem and not (isinstance(problem, TracingError) and problem.raised):
+        raise refusal(problem)
+    flattened = Flattened(step, init, xs)
+    results = run_loop(masked(flattened, masks), states, inputs, reverse)
+    if problem and strict:
+        raise refusal(problem)
+    if problem:
+        warn_once(owner_of(step), problem)
+    return results[: len(states)], rebuild(flattened.y, iter(results[len(states) :]))
+
+
+def find_plan(
+    step: Any, init: Any, xs: Any, states: Tensors, inputs: Tensors, masks: Masks, retry: bool
+) -> Any:
+    """None if the step is not to blame for the loop."""
+    if is_watched([*states, *inputs]) or any(state.shape[:1] == (0,) for state in states):
+        return None
+    if not states:
+        raise NotNativeError("it has no state")
+    graph, operands, y = capture(step, init, xs, retry)
+    if is_watched(operands.tensors):
+        return None
+    setting, plan, tensors = prepare(graph, operands, states, inputs, masks)
+    return plan and (setting, plan, tensors, y)

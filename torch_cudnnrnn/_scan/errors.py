@@ -1,0 +1,25 @@
+"""Why a step is not native."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
+)
+
+
+class NotNativeError(RuntimeError):
+    def __init__(self, reason: str, line: str = "") -> None:
+        super().__init__(f"{reason}, at {line}" if line else reason)
+
+
+def is_users(file: str) -> bool:
+    return not file.startswith(_LIBRARIES)
+
+
+def users_line(frames: Sequence[tuple[str, Any]]) -> str:
+    """The innermost of the files and lines that is not torch's or ours."""
+    return next((f"{file}:{line}" for file, line in reversed(frames) if is_users(file)), "")

@@ -1,0 +1,45 @@
+"""A scan in an exported program is torch's own, so that ours never becomes a stored format."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.private import torch_scan
+from .loop import Flattened, Tensors, call_step, run_loop
+from .masks import Masks, masked, with_masks
+from .trees import leaves, rebuild
+
+
+def _fresh(tensor: Tensor) -> Tensor:
+    """Torch's scan refuses aliases, and a state whose strides change."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def exported_scan(
+    step: Any, init: Any, xs: Any, lengths: Tensor | None, resets: Tensor | None, reverse: bool
+) -> Any:
+    """The leaves of the final state, and the outputs."""
+    states, masks = leaves("init", init), Masks(lengths is not None, resets is not None)
+    inputs = with_masks(leaves("xs", xs), lengths, resets, reverse)
+    scan = torch_scan()
+    if scan is None or not states:
+        flattened = Flattened(step, init, xs)
+        results = run_loop(masked(flattened, masks), states, inputs, reverse)
+        return results[: len(states)], rebuild(flattened.y, iter(results[len(states) :]))
+
+    def flat_step(states: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
+        new, y = call_step(step, init, rebuild(init, iter(states)), rebuild(xs, iter(x)))
+        return new, leaves("y", y)
+
+    def body(states: Tensors, x: Tensors) -> Any:
+        new, ys = masked(flat_step, masks)(states, x)
+        return [_fresh(t) for t in new], [_fresh(y) for y in ys or new[:1]]
+
+    # Only for the structure of y.
+    y = call_step(
+        step, init, rebuild(init, iter(states)), rebuild(xs, iter([x[0] for x in inputs]))
+    )[1]
+    given = [x.flip(0) if reverse else _fresh(x) for x in inputs]
+    finals, ys = scan(body, [_fresh(state) for state in states], given)
+    return list(finals), rebuild(y, iter([y.flip(0) if reverse else y for y in ys]))

@@ -1,0 +1,71 @@
+"""The Python loop, which is what a scan means. Dynamo traces all but `run_loop`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.private import autocast_is_on
+from .trees import describe, leaves, leaves_like, rebuild
+
+Tensors = Sequence[Tensor]
+# From the states and one step's inputs to the new states and the outputs.
+FlatStep = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
+
+
+def call_step(step: Any, init: Any, state: Any, x: Any) -> tuple[list[Tensor], Any]:
+    """The leaves of the new state, in the order of `init`, and y."""
+    result = step(state, x)
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        raise TypeError(f"step: expected it to return (state, y), got {describe(result)}")
+    new = leaves_like("state", init, result[0])
+    for before, after in zip(leaves("init", init), new, strict=True):
+        _check_like("state", before, after)
+    return new, result[1]
+
+
+def _check_like(name: str, first: Tensor, later: Tensor) -> None:
+    if later.shape != first.shape:
+        raise ValueError(
+            f"{name}: expected the shape {list(first.shape)} at every step, got {list(later.shape)}"
+        )
+    if later.device != first.device:
+        raise ValueError(f"{name}: expected it on {first.device} at every step, got {later.device}")
+    if later.dtype != first.dtype and not (
+        first.is_floating_point()
+        and later.is_floating_point()
+        and autocast_is_on(first.device.type)
+    ):
+        raise TypeError(f"{name}: expected dtype {first.dtype} at every step, got {later.dtype}")
+
+
+class Flattened:
+    """The user's step as a FlatStep. It remembers the structure of y."""
+
+    def __init__(self, step: Any, init: Any, xs: Any) -> None:
+        self.step, self.init, self.xs = step, init, xs
+        self.first_ys: list[Tensor] | None = None
+        self.y: Any = None
+
+    def __call__(self, states: Tensors, xs: Tensors) -> tuple[Tensors, Tensors]:
+        state, x = rebuild(self.init, iter(states)), rebuild(self.xs, iter(xs))
+        new, y = call_step(self.step, self.init, state, x)
+        if self.first_ys is None:
+            self.first_ys = leaves("y", y)
+            self.y = rebuild(y, iter(self.first_ys))  # the step may refill its own container
+        ys = leaves_like("y", self.y, y)
+        for first, later in zip(self.first_ys, ys, strict=True):
+            _check_like("y", first, later)
+        return new, ys
+
+
+def run_loop(step: FlatStep, states: Tensors, xs: Tensors, reverse: bool) -> list[Tensor]:
+    """The final states, then the outputs."""
+    inputs = list(zip(*[x.unbind() for x in xs], strict=True))
+    outputs = []
+    for x in reversed(inputs) if reverse else inputs:
+        states, ys = step(states, x)
+        outputs.append(ys)
+    in_order = reversed(outputs) if reverse else outputs
+    return [*states, *map(torch.stack, zip(*in_order, strict=True))]

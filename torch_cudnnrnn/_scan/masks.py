@@ -1,0 +1,116 @@
+"""Lengths and resets, as two more inputs of an ordinary step. Every path runs that same step."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.private import compiling, transforms_active
+from .loop import FlatStep, Tensors
+
+
+class Masks(NamedTuple):
+    """Which of the two follow a step's own inputs."""
+
+    padded: bool
+    resets: bool
+
+
+def check_shapes(
+    states: Tensors, xs: Tensors, lengths: Tensor | None, resets: Tensor | None
+) -> None:
+    if lengths is None and resets is None:
+        return
+    if lengths is not None and (lengths.dim() != 1 or lengths.dtype == torch.bool):
+        raise ValueError(
+            "lengths: expected one number per sequence, "
+            f"got shape {list(lengths.shape)} and dtype {lengths.dtype}"
+        )
+    if resets is not None and (resets.dim() != 2 or resets.shape[0] != xs[0].shape[0]):
+        raise ValueError(
+            f"resets: expected shape [{xs[0].shape[0]}, batch], got {list(resets.shape)}"
+        )
+    batches = [state.shape[:1] for state in states] + [x.shape[1:2] for x in xs if x.dim() > 1]
+    batches += [] if resets is None else [resets.shape[1:]]
+    name, given = ("lengths", lengths) if lengths is not None else ("resets", resets)
+    assert given is not None
+    for batch in batches:
+        if batch != given.shape[-1:]:
+            raise ValueError(
+                f"{name}: expected as many sequences as init, xs and resets have, {list(batch)}, "
+                f"got shape {list(given.shape)}"
+            )
+
+
+def check_lengths(lengths: Tensor, steps: int) -> None:
+    if compiling() or transforms_active() or lengths.is_meta:
+        return
+    wrong = (lengths < 0) | (lengths.double() > steps) | (lengths != lengths.long())
+    if wrong.any():
+        index = int(wrong.nonzero()[0])
+        raise ValueError(
+            f"lengths[{index}]: expected an integer from 0 to {steps}, got {lengths[index].item()}"
+        )
+
+
+def with_masks(
+    xs: Tensors, lengths: Tensor | None, resets: Tensor | None, reverse: bool
+) -> list[Tensor]:
+    """The inputs of `masked(step)`."""
+    steps, device = xs[0].shape[0], xs[0].device
+    inputs, inside = list(xs), None
+    if lengths is not None:
+        check_lengths(lengths, steps)
+        lengths = lengths.to(device, torch.int64)
+        inside = torch.arange(steps, device=device)[:, None] < lengths
+        inputs = [*[_with_harmless_padding(x, inside, lengths) for x in xs], inside]
+    if resets is not None:
+        anew = resets.to(device) != 0
+        anew = anew if inside is None else anew & inside
+        if reverse:
+            anew = anew.roll(-1, 0) & (torch.arange(steps, device=device)[:, None] < steps - 1)
+        inputs.append(anew)
+    return inputs
+
+
+def _with_harmless_padding(x: Tensor, inside: Tensor, lengths: Tensor) -> Tensor:
+    """Padding gets a real input, since a step may make NaN even of zeros, and 0 * NaN would reach
+    the weights' gradients."""
+    if x.dim() == 1:
+        return where_rows(inside.any(1), x, x[0].detach())
+    first = x[0].detach()
+    if x.shape[1]:
+        longest = first.index_select(0, lengths.argmax().reshape(1))
+        first = where_rows(inside[0], first, longest)
+    return where_rows(inside, x, torch.where(inside[0].any(), first, first.new_zeros(())))
+
+
+def where_rows(mask: Tensor, chosen: Tensor, other: Tensor | None) -> Tensor:
+    """For a mask of the leading dimensions. None stands for zeros."""
+    mask = mask.reshape(mask.shape + (1,) * (chosen.dim() - mask.dim())).to(chosen.device)
+    return torch.where(mask, chosen, chosen.new_zeros(()) if other is None else other)
+
+
+def masked(step: FlatStep, masks: Masks) -> FlatStep:
+    if not masks.padded and not masks.resets:
+        return step
+
+    def masked_step(states: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
+        own = len(inputs) - masks.padded - masks.resets
+        if masks.resets:
+            kept = ~inputs[-1]
+            states = [where_rows(kept, state, None) for state in states]
+        new, ys = step(states, inputs[:own])
+        if not masks.padded:
+            return new, ys
+        inside = inputs[own]
+        for y in ys:
+            if y.shape[:1] != inside.shape:
+                raise ValueError(
+                    f"y: with lengths, expected a first dimension of {inside.shape[0]} sequences, "
+                    f"got shape {list(y.shape)}"
+                )
+        new = [where_rows(inside, n, s) for n, s in zip(new, states, strict=True)]
+        return new, [where_rows(inside, y, None) for y in ys]
+
+    return masked_step
