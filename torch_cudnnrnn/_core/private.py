@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -130,6 +131,7 @@ def _import(module: str, name: str) -> Any:
 
 DispatchMode: Any = _find("utils._python_dispatch.TorchDispatchMode", object)
 no_autocast: Callable[[], Any] = _find("_C._DisableAutocast", None)
+any_global_hook: Callable[[], Any] = _find("nn.modules.module._has_any_global_hook", lambda: True)
 _force_view_replay = _find("autograd._force_original_view_tracking", contextlib.nullcontext)
 
 
@@ -186,3 +188,32 @@ def careful_tracing() -> Any:
         recompile_limit=256,
         accumulated_recompile_limit=256,
     )
+
+
+@functools.cache
+def _keys_of_a_new_thread() -> Any:
+    with ThreadPoolExecutor(1) as pool:
+        sets = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
+        return [pool.submit(get).result() for get in sets]
+
+
+@contextlib.contextmanager
+def as_outside_any_kernel() -> Iterator[None]:
+    """Inside a kernel the dispatcher has switched off autograd, and perhaps all of torch.func."""
+    with torch.inference_mode(False), torch._C._ForceDispatchKeyGuard(*_keys_of_a_new_thread()):
+        yield
+
+
+def allow_aliased_operands(name: str) -> None:
+    """Dynamo refuses a higher-order operator two views of one tensor, which ours only reads."""
+    stock = _import("_dynamo.variables.higher_order_ops", "BaseHOPVariable")
+    by_name = _import("_dynamo.variables.higher_order_ops", "_hop_name_to_variable_class")
+    if stock and by_name:
+        by_name[name] = type("ScanVariable", (stock,), {"supports_aliasing": True})
+
+
+def has_vmap_rule(op: Any) -> bool:
+    """Without one, vmap warns and loops."""
+    has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key", lambda name, key: False)
+    keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "CompositeImplicitAutograd")
+    return not hasattr(op, "tags") or any(has_kernel(op.name(), key) for key in keys)

@@ -98,6 +98,18 @@ def _example(tree: Any, leading: tuple[int, ...]) -> Any:
     return rebuild(tree, (t.requires_grad_(grad and t.is_floating_point()) for t in made))
 
 
+def _methods_of(kinds: set[type]) -> dict[tuple[type, str], Any]:
+    """Of torch's own classes only `forward`, since they have hundreds."""
+    return {
+        (kind, name): method
+        for kind in kinds
+        for base in kind.__mro__
+        for name in vars(base)
+        if name == "forward" or not base.__module__.startswith(("torch.", "builtins"))
+        if isinstance(method := getattr(kind, name, None), types.FunctionType)
+    }
+
+
 class _Captures:
     """The graphs of one step's code."""
 
@@ -115,6 +127,8 @@ class _Captures:
         self._compile = torch.compile(function, backend=_fetcher, fullgraph=True)
         self._look_up = private.only_compiled_code(function)
         self._graphs = 0
+        # Dynamo has no guard against a method that is replaced in its class.
+        self._methods: dict[tuple[type, str], Any] = {}
 
     def fetch(self, step: Any, init: Any, xs: Any, retry: bool) -> Any:
         key = signature(init), signature(xs, 1), torch.is_grad_enabled()
@@ -122,6 +136,10 @@ class _Captures:
             if len(self._examples) >= _MOST_SHAPES:
                 self._examples = {}
             examples = self._examples[key] = _example(init, ()), _example(xs, (2,))
+        for (kind, name), method in self._methods.items():
+            if getattr(kind, name, None) is not method:
+                self._renew()
+                break
         found = self._look_up(step, *examples)
         if found is not None:
             return found
@@ -147,6 +165,9 @@ class _Captures:
             found = self._compile(step, *examples)
         if found is None:
             raise NotNativeError("Dynamo is switched off")
+        self._methods = self._methods | _methods_of(
+            {type(owner_of(step)), *found[0].graph.module_classes()}
+        )
         return found
 
 

@@ -4,6 +4,8 @@ Dynamo traces the step as the body of `whole_scan`, which refuses side effects a
 step closes over. The compiler then sees two opaque operators, which plan at the sizes that they get.
 """
 
+from __future__ import annotations  # Dynamo cannot evaluate those of inner functions
+
 import functools
 import itertools
 import weakref
@@ -72,6 +74,7 @@ class _WholeScan(private.higher_order_base()):  # type: ignore[misc]
 
 
 whole_scan = _WholeScan("torch_cudnnrnn_scan")
+private.allow_aliased_operands(whole_scan.name())
 
 
 def _run(graph: StepGraph, given: Sequence[Any]) -> list[Tensor]:
@@ -133,7 +136,7 @@ def _forward(
 ) -> list[Tensor]:
     call, ticket = _calls[number], next(_tickets)
     with (
-        private.autograd_inside_kernel(),
+        private.as_outside_any_kernel(),
         torch.set_grad_enabled(any(needs)),
         autocast_as(call.autocast),
     ):
@@ -173,7 +176,7 @@ def _backward(ticket: Tensor, grads: Sequence[Tensor | None], like: Tensors) -> 
     used = [(e, g) for e, g in zip(edges, grads, strict=True) if e is not None and g is not None]
     found: Any = [None] * len(inputs)
     if used:
-        with private.autograd_inside_kernel():
+        with private.as_outside_any_kernel(), torch.no_grad():
             outputs, cotangents = zip(*used, strict=True)
             found = torch.autograd.grad(
                 outputs, inputs, cotangents, retain_graph=True, allow_unused=True

@@ -1,5 +1,7 @@
 """A scan in an exported program is torch's own, so that ours never becomes a stored format."""
 
+from __future__ import annotations  # Dynamo cannot evaluate those of inner functions
+
 from typing import Any
 
 import torch

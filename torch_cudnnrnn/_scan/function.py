@@ -55,6 +55,7 @@ def is_watched(tensors: Tensors) -> bool:
         or private.transforms_active()
         or private.is_tracing()
         or private.dual_level_is_open()
+        or private.any_global_hook()  # for which Dynamo has no guard
     )
 
 
@@ -81,15 +82,20 @@ def prepare(
     shapes[len(states) : len(states) + len(xs)] = [x.shape[1:] for x in xs]
     native = states[0].device.type in INTERPRETED_DEVICES
     key = (setting[1:], needs, native, *shapes, *[tensor.dtype for tensor in inputs])
-    found = graph.plans.get(key, key)
+    found = graph.plans.get((key, _numbers_read(graph, inputs)), key)
     if found is key:
         with planning:
             if len(graph.plans) >= _MOST_PLANS:
                 del graph.plans[next(iter(graph.plans))]
-            found = graph.plans[key] = _make_plan(setting, inputs, needs, native)
+            found = _make_plan(setting, inputs, needs, native)
+            graph.plans[key, _numbers_read(graph, inputs)] = found
     if isinstance(found, str):
         raise NotNativeError(found)
     return setting, found, inputs
+
+
+def _numbers_read(graph: StepGraph, inputs: Tensors) -> Any:
+    return tuple([(i, repr(inputs[i].item())) for i in graph.read])
 
 
 def _make_plan(setting: Setting, inputs: Tensors, needs: Sequence[bool], native: bool) -> Any:
@@ -112,6 +118,9 @@ def _make_plan(setting: Setting, inputs: Tensors, needs: Sequence[bool], native:
         ):
             xs = [x.detach()[0] for x in inputs[count:varying]]
             recording = record(make_step, states, xs, inputs[varying:], needs, native)
+        setting.graph.read = sorted(
+            {*setting.graph.read, *[i - len(inputs) for i in recording.read]}
+        )
         plan = Plan(recording, needs, native)
     except NotNativeError as problem:
         return str(problem)

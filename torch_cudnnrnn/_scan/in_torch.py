@@ -1,12 +1,14 @@
 """Runs nodes as torch operations: once, for all steps at once, or step by step."""
 
-import warnings
+import contextlib
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._core.private import has_vmap_rule
 from .graph import Node
 from .stage import Loop, last_uses, needed_from
 
@@ -37,7 +39,7 @@ class AllSteps:
         self._freed = last_uses(nodes, wanted)
         self.inputs = _inputs_of(nodes)
         self._streams = [node for node in self.inputs if node.varying]
-        self._mapped: bool | None = False if any(node.is_random for node in nodes) else None
+        self._mapped = all(not node.is_random and has_vmap_rule(node.op) for node in nodes)
 
     def _one_step(self, values: Values, *slices: Any) -> tuple[Tensor, ...]:
         local = values | dict(zip(self._streams, slices, strict=True))
@@ -51,27 +53,16 @@ class AllSteps:
         if not self._wanted:
             return
         streams = [values[node] for node in self._streams]
-        found = self._at_once(values, streams) if self._mapped is not False else None
+        found = None
+        if self._mapped:
+            # Some rules refuse some arguments. A true error comes again below.
+            with contextlib.suppress(RuntimeError):
+                found = torch.vmap(functools.partial(self._one_step, values))(*streams)
         if found is None:
             each = [self._one_step(values, *[s[t] for s in streams]) for t in range(steps)]
             found = [torch.stack(parts) for parts in zip(*each, strict=True)]
         for node, value in zip(self._wanted, found, strict=True):
             values[node] = value.to(node.dtype)
-
-    def _at_once(self, values: Values, streams: list[Tensor]) -> Any:
-        mapped = torch.vmap(lambda *slices: self._one_step(values, *slices))
-        if self._mapped:
-            return mapped(*streams)
-        # Where vmap has no rule it warns and loops, or refuses.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "There is a performance drop")
-            try:
-                found = mapped(*streams)
-            except (RuntimeError, UserWarning):
-                self._mapped = False
-                return None
-        self._mapped = True
-        return found
 
 
 class TorchLoop:

@@ -1,5 +1,7 @@
 """Lengths and resets, as two more inputs of an ordinary step. Every path runs that same step."""
 
+from __future__ import annotations  # Dynamo cannot evaluate those of inner functions
+
 from typing import NamedTuple
 
 import torch

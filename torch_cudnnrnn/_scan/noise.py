@@ -71,8 +71,9 @@ class Replay(DispatchMode):  # type: ignore[misc,valid-type]
         return next(self._numbers).clone() if result is NotImplemented else result
 
 
-def forked_generator(device: torch.device) -> Any:
-    """Leaves the generators as it found them."""
+def forked_generator(arguments: Any) -> Any:
+    """Leaves the generators of the CPU and of the first tensor's device as it found them."""
+    device = next((a.device for a in arguments if isinstance(a, Tensor)), torch.device("cpu"))
     if device.type in ("cpu", "meta"):
         return torch.random.fork_rng([])
     return torch.random.fork_rng([device], device_type=device.type)

@@ -20,7 +20,7 @@ def takes_back(cell: Any, structures: Any, *tensors: torch.Tensor) -> bool:
         return _known[cell]
     arguments, pair = rebuild(structures, iter(tensors))
     try:
-        with torch.no_grad(), forked_generator(tensors[0].device):
+        with torch.no_grad(), forked_generator(tensors):
             again = _disposable(cell)(arguments[0], pair, *arguments[1:])
         shapes = [[t.shape for t in leaves("state", tree)] for tree in (pair, again)]
         answer = same_structure(pair, again) and shapes[0] == shapes[1]

@@ -35,6 +35,7 @@ class Recording:
     cotangents: dict[int, Node]  # by output
     gradients: dict[int, Node]  # by input
     reach: list[set[int]]  # the inputs that each output's gradient reaches
+    read: list[int]  # the inputs whose number the graph holds
     operations: list[Node]  # as the loop runs them, forward and backward
 
 
@@ -106,6 +107,7 @@ def _trace(
         cotangent_nodes,
         {i: tracer.node_of(g) for i, g in zip(wanted, found, strict=False) if g is not None},
         reach,
+        [inputs.index(node) for node in tracer.read],
         tracer.nodes,
     )
 

@@ -48,6 +48,9 @@ class Stages:
 def stage(loop: Loop, inner_inputs: Iterable[Node], inner_outputs: Collection[Node]) -> Stages:
     known = {*loop.given, *inner_outputs}
     early = [node for node in ancestors(inner_inputs, loop.given) if node not in loop.given]
+    early += [
+        n for n in loop.nodes if n.name == "getitem" and n.args[0] in early and n not in early
+    ]
     wanted = ancestors([*loop.streams, *loop.results], known.union(early))
     late = [node for node in wanted if node not in known and node not in early]
     totals = [node for node in late if node.op == "total"]

@@ -105,32 +105,28 @@ class StepGraph:
         self._placeholders = [node for node in nodes if node.op == "placeholder"]
         self._returned = nodes[-1].args[0]
 
-        self._items = {node: _can_stay_a_tensor(node) for node in self._body if _is_item(node)}
-        read: dict[fx.Node, None] = {}
+        self._items = {node for node in self._body if _is_item(node) and _can_stay_a_tensor(node)}
+        used: dict[fx.Node, None] = {}
         for node in self._body:
-            if node is not self._enter and node not in self._items:
-                read |= dict.fromkeys(node.all_input_nodes)
-        fx.node.map_arg(self._leave.args[:2], read.setdefault)
-        self._tensors, self._numbers = [], []
-        for node in (*self._placeholders, *self._items):
-            position = self._placeholders.index(
-                node.all_input_nodes[0] if node in self._items else node
-            )
-            is_tensor = self._items.get(node, isinstance(node.meta.get("example_value"), Tensor))
-            if node in read:
-                (self._tensors if is_tensor else self._numbers).append((node, position))
+            if node is not self._enter:
+                used |= dict.fromkeys(node.all_input_nodes)
+        fx.node.map_arg(self._leave.args[:2], used.setdefault)
+        operands = [(node, i) for i, node in enumerate(self._placeholders) if node in used]
+        self._tensors = [(n, i) for n, i in operands if isinstance(n.meta["example_value"], Tensor)]
+        self._numbers = [pair for pair in operands if pair not in self._tensors]
+        # Of the tensors, from the end: a plan holds for one value of each of these too.
+        self.read: list[int] = []
         self.draws_in_python = any(
             node.name.startswith("random_value_") for node in self._placeholders
         )
 
+    def module_classes(self) -> set[type]:
+        stacks = [node.meta.get("nn_module_stack") or {} for node in self._body]
+        return {kind for stack in stacks for _, kind in stack.values() if isinstance(kind, type)}
+
     def operands(self, given: Sequence[Any]) -> Operands:
-        tensors = [
-            given[i].detach() if node in self._items else given[i] for node, i in self._tensors
-        ]
-        numbers = [
-            given[i].item() if node in self._items else given[i] for node, i in self._numbers
-        ]
-        return Operands(tensors, tuple(numbers))
+        numbers = tuple([given[i] for _, i in self._numbers])
+        return Operands([given[i] for _, i in self._tensors], numbers)
 
     def arguments(self, given: Sequence[Any]) -> Any:
         """Those of `enter`."""
@@ -142,10 +138,10 @@ class StepGraph:
 
     def stand_ins(self, given: Sequence[Any]) -> tuple[Tensor, ...]:
         """With the shapes of the scan's results. Fake tensors have no numbers to read."""
-        tensors = [given[i] for _, i in self._tensors]
-        numbers = [
-            (0.5 if given[i].is_floating_point() else 1) if node in self._items else given[i]
-            for node, i in self._numbers
+        tensors, numbers = self.operands(given)
+        tensors = [
+            t if t.dim() or not t.is_cpu else torch.tensor(0.5, device="cpu").to(t.dtype)
+            for t in tensors
         ]
         states, xs = self.arguments(given)[:2]
         return leave(*self.step(tensors, numbers)(states, [x[0] for x in xs]), xs[0])  # type: ignore[no-any-return]
@@ -173,7 +169,7 @@ class StepGraph:
             # The graph sets grad mode back to what Dynamo saw.
             with torch.set_grad_enabled(torch.is_grad_enabled()):
                 for node in self._body:
-                    if node is self._enter or node in self._items:
+                    if node is self._enter:
                         continue
                     if report:
                         report(self._lines[node], None)
@@ -186,6 +182,8 @@ class StepGraph:
 
     def _call(self, node: Any, values: dict[fx.Node, Any]) -> Any:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
+        if node in self._items:
+            return args[0].detach()
         if node.op == "call_function":
             return _SUBSTITUTES.get(node.target, node.target)(*args, **kwargs)
         if node.op == "call_method":

@@ -1,5 +1,6 @@
 """The second tracing of a step, which leaves few kinds of operation and none twice."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from .._core.private import decomposition_of
 from .errors import NotNativeError
 from .graph import VIEWS, Node, ancestors, aten, full, is_random, map_nodes, name_of
 from .native.operations import RULES
+from .noise import forked_generator
 from .tracer import Tracer
 
 _SAME = frozenset(["alias", "detach", "lift_fresh"])
@@ -142,7 +144,10 @@ class TidyTracer(Tracer):
         finally:
             self._expanding.pop()
         if result is NotImplemented:
-            result = op(*args, **kwargs)
+            with forked_generator(args) if is_random(op) else contextlib.nullcontext():
+                result = op(*args, **kwargs)
+            if isinstance(result, Tensor) and not result.numel() and not is_random(op):
+                return self._filled(result, 0)
             self._known[key] = self.note(op, *given, result)
         return result
 

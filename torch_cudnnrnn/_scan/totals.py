@@ -32,8 +32,10 @@ _LINEAR_IN_ALL = {
 
 
 def _is_linear(node: Node) -> bool:
+    if node.name == "getitem":
+        return _is_linear(node.args[0])
     varying = [used for used in node.inputs if used.varying]
-    if node.is_random or not all(used.dtype == node.dtype for used in varying):
+    if node.is_random or any(node.dtype not in (used.dtype, None) for used in varying):
         return False
     if positions := _LINEAR_IN_ALL.get(node.name):
         terms = node.args[0] if len(positions) == 1 else [node.args[i] for i in positions]
@@ -85,7 +87,7 @@ def total_maker(given: Container[Node]) -> Callable[[Node], Node]:
             return _total("sum", ((node, ()),), node)
         if node.name == "_to_copy" and _widens(node):  # as autocast's gradients do
             return node.with_inputs(total)
-        if not node.dtype.is_floating_point or not _is_linear(node):
+        if not _is_linear(node):
             kind, term = _term(node)
             return _total(kind, (term,), node)
         moved = node.with_inputs(lambda used: total(used) if used.varying else used)

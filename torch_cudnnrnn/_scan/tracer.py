@@ -70,6 +70,7 @@ class RawTracer(Tracer):
         self.writes = False
         self.draws: dict[Node, Draw] = {}
         self.random: list[Node] = []  # the draws and the other random results, in order
+        self.read: list[Node] = []  # fixed inputs whose number the graph holds
         self._inputs: set[Any] = set()
 
     def add_input(self, word: str, tensor: Tensor, varying: bool) -> Node:
@@ -82,6 +83,11 @@ class RawTracer(Tracer):
         kwargs = kwargs or {}
         if op is aten.lift_fresh.default:
             op = aten.clone.default  # the step may write to it
+        if name_of(op) == "_local_scalar_dense":
+            node = self.node_of(args[0])
+            if node.op == "input" and not node.varying:
+                self.read.append(node)
+                return op(*args)
         self._check(op, args, kwargs)
         if is_random(op):
             return self._random(op, args, kwargs)
@@ -124,9 +130,8 @@ class RawTracer(Tracer):
             result = from_draws(op, args, kwargs, self._draw)
         if result is not NotImplemented:
             return result
-        device = next((arg.device for arg in args if isinstance(arg, Tensor)), torch.device("cpu"))
         given = self.as_nodes(args, kwargs)
-        with forked_generator(device):
+        with forked_generator(args):
             result = op(*args, **kwargs)
         if not isinstance(result, Tensor) or written_arguments(op, args, kwargs):
             raise NotNativeError(f"{name_of(op)} draws random numbers of its own", self.line)

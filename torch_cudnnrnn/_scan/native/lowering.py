@@ -63,6 +63,8 @@ class Lowering:
         return self.values[node]
 
     def _from_outside(self, node: Node) -> Value | None:
+        if node.shape is None:
+            raise UnsupportedError("is one of torch's results")
         if not node.numel:
             return None
         _check_tensor(node)

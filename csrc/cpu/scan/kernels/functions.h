@@ -124,7 +124,7 @@ RNN_INLINE V exp(V x) {
   constexpr Scalar<V> kUnderflow = kSingle<V> ? -104 : -746;
   // Scaling in two stages reaches the numbers whose power of two is itself out of range.
   const auto e = split_exp(at_most(at_least(x, kUnderflow), ExpConstants<Scalar<V>>::kOverflow),
-                           copysign(all<V>(64), x));
+                           x < 0 ? all<V>(-64) : all<V>(64));
   const V rest = x < 0 ? (x < kUnderflow ? V{} : all<V>(0x1p-64)) : all<V>(0x1p64);
   return (e.scale * e.fraction + e.scale) * rest;
 }

@@ -1,0 +1,201 @@
+"""Steps that take the loop, and calls that are refused."""
+
+import collections
+import inspect
+import random
+import warnings
+
+import pytest
+import torch
+from scan_oracle import check, learn, loop
+from torch import nn
+from torch.nn import functional as F
+
+import torch_cudnnrnn as cr
+
+SEEN = []
+
+
+def branches(h, x):
+    return (h + x if h.sum() > 0 else h - x), h
+
+
+def appends(h, x):
+    SEEN.append(h)
+    return h + x, h
+
+
+def in_place(h, x):
+    h = h * 1
+    return h + x.detach().clamp_(max=10), h
+
+
+NOT_NATIVE = {
+    "mixes the sequences": lambda h, x: (h - h.mean(0) + x, h),
+    "mm mixes the sequences": lambda h, x: (h @ h.t() @ x / 9, h),
+    "the new state mixes": lambda h, x: (h.t() + x, h),
+    "flip mixes": lambda h, x: (h.flip(0) + x, h),
+    "convolution is not a native": lambda h, x: (
+        F.conv1d(h[:, None], h.new_ones(1, 1, 1))[:, 0] + x,
+        h,
+    ),
+    "branches on a tensor's value": branches,
+    "changes something outside": appends,
+    "changes a tensor from outside": in_place,
+    "from data": lambda h, x: (h + x[x > 0].sum(), h),
+}
+
+
+@pytest.mark.parametrize("reason", NOT_NATIVE)
+def test_it_takes_the_loop_and_says_why_once(reason):
+    step, init, xs = NOT_NATIVE[reason], learn(4, 4), learn(4, 4, 4)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            check(step, init, xs, strict=False)
+    (warning,) = [w for w in caught if "scan" in str(w.message)]
+    assert reason in str(warning.message)
+    lines, first = inspect.getsourcelines(step)
+    assert any(f"{__file__}:{first + i}" in str(warning.message) for i in range(len(lines)))
+    assert reason in cr.explain(step, init, xs)
+    with pytest.raises(RuntimeError, match=f"strict=True.*{reason}"):
+        cr.scan(step, init, xs, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore:scan runs this step")
+def test_side_effects_happen_once_a_step():
+    norm, twin = nn.BatchNorm1d(4), nn.BatchNorm1d(4)
+    init, xs = torch.randn(3, 4), torch.randn(5, 3, 4)
+    cr.scan(lambda h, x: (h + norm(x), None), init, xs)
+    loop(lambda h, x: (h + twin(x), None), init, xs)
+    torch.testing.assert_close(norm.state_dict(), twin.state_dict())
+
+    mean, variance = torch.zeros(4), torch.ones(4)
+    cr.scan(lambda h, x: (h + F.batch_norm(x, mean, variance, training=True), None), init, xs)
+    torch.testing.assert_close(mean, twin.running_mean)
+
+    SEEN.clear()
+    cr.scan(appends, init, xs)
+    assert len(SEEN) == len(xs)
+
+
+def test_pythons_random_is_drawn_at_every_step():
+    with pytest.warns(UserWarning, match="random"):
+        _, ys = cr.scan(lambda h, x: (h, x + random.random()), torch.zeros(1), torch.zeros(9, 1))
+    assert len(ys.unique()) == 9
+
+
+def test_a_step_that_becomes_native():
+    class Logging(nn.Module):
+        def forward(self, h, x):
+            if self.training:
+                SEEN.append(h)
+            return h + x, h
+
+    cell, init, xs = Logging(), torch.randn(3, 4), torch.randn(5, 3, 4)
+    with pytest.warns(UserWarning, match="changes something outside"):
+        cr.scan(cell, init, xs)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        check(cell.eval(), init, xs, strict=False)
+
+
+@pytest.mark.filterwarnings("ignore:scan runs this step")
+@pytest.mark.parametrize(
+    ("step", "init"),
+    [
+        (
+            lambda state, x: ((state[0] + x, state[1] + 1), state[1]),
+            (torch.ones(3, 4).double(), torch.tensor(0)),
+        ),
+        (lambda state, x: (None, x * 2), None),
+        (lambda h, x: (h * 1j + x, h.abs()), torch.ones(3, 4, dtype=torch.complex128)),
+        (lambda h, x: (h, x), torch.ones(3, 0)),
+        (lambda h, x: (h, x), torch.ones(0, 4)),
+    ],
+)
+def test_unusual_states(step, init):
+    check(step, init, learn(5, 3, 4), strict=False)
+
+
+def test_structures():
+    Pair = collections.namedtuple("Pair", "h c")
+
+    def step(state, x):
+        pair = Pair(state["pair"].c + x["a"][0], state["pair"].h)
+        return {"none": None, "pair": pair}, {"z": [pair.h, None], "y": (x["b"],)}
+
+    init = {"pair": Pair(learn(3, 4), learn(3, 4)), "none": None}
+    xs = {"a": [learn(5, 3, 4)], "b": torch.randint(9, (5, 3))}
+    found, expected = cr.scan(step, init, xs, strict=True), loop(step, init, xs)
+    assert type(found[0]["pair"]) is Pair
+    assert found[0]["none"] is found[1]["z"][1] is None
+    torch.testing.assert_close(found, expected)
+
+
+def _plain(h, x):
+    return h + x, h
+
+
+H, XS = torch.zeros(3, 4), torch.zeros(5, 3, 4)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((None, H, XS), {}, "step: expected a function"),
+        ((_plain, 0.0, XS), {}, "init: expected tensors.*got float"),
+        ((_plain, H, [1, 2]), {}, "xs: expected tensors.*got int"),
+        ((_plain, H, None), {}, "xs: expected at least one tensor"),
+        ((_plain, H, XS[:0]), {}, "xs: expected at least one step"),
+        ((_plain, H, (XS, XS[:4])), {}, r"xs: expected 5 steps.*\[4, 3, 4\]"),
+        ((_plain, H.to_sparse(), XS), {}, "init: expected a dense tensor"),
+        (
+            (_plain, H[:1], XS),
+            {},
+            r"state: expected the shape \[1, 4\] at every step, got \[3, 4\]",
+        ),
+        ((_plain, H.long(), XS), {}, "state: expected dtype torch.int64 at every step"),
+        (
+            (lambda h, x: ((h, h), h), H, XS),
+            {},
+            r"state: expected the structure Tensor.*\(Tensor, Tensor\)",
+        ),
+        ((lambda h, x: h, H, XS), {}, r"step: expected it to return \(state, y\), got Tensor"),
+        ((lambda h, x: (h, 1), H, XS), {}, "y: expected tensors.*got int"),
+        ((lambda h, x: (h @ x, h), H, XS), {}, "cannot be multiplied"),
+        ((_plain, H, XS), {"reverse": 1}, "reverse: expected a bool"),
+        ((_plain, H, XS), {"lengths": [1, 2]}, "lengths: expected as many sequences"),
+        ((_plain, H, XS), {"lengths": [1, 2, 6]}, r"lengths\[2\]: expected an integer from 0 to 5"),
+        ((_plain, H, XS), {"lengths": [1, -1, 2]}, r"lengths\[1\]"),
+        ((_plain, H, XS), {"lengths": [1.5, 1, 2]}, r"lengths\[0\]"),
+        ((_plain, H, XS), {"resets": torch.zeros(3, 5)}, r"resets: expected shape \[5, batch\]"),
+        ((_plain, H, XS), {"resets": torch.zeros(5, 1)}, "resets: expected as many sequences"),
+        ((lambda h, x: (h, h.sum()), H, XS), {"lengths": [1, 2, 3]}, "y: with lengths"),
+    ],
+)
+def test_bad_input(arguments, options, message, strict):
+    with (
+        warnings.catch_warnings(),
+        pytest.raises((TypeError, ValueError, RuntimeError), match=message),
+    ):
+        warnings.filterwarnings("error", "scan")
+        cr.scan(*arguments, **options, strict=strict)
+
+
+def test_explain_sorts_the_work():
+    embed, cell, head = nn.Embedding(9, 4), nn.Linear(8, 4), nn.Linear(4, 2)
+
+    def step(h, token):
+        h = torch.tanh(cell(torch.cat([embed(token), h], 1)))
+        return h, head(h).log_softmax(1)
+
+    forward = cr.explain(step, H.double(), torch.randint(9, (5, 3))).split("Backward")[0]
+    assert [" ".join(line.split()) for line in forward.splitlines()] == [
+        "Native, in float64.",
+        "Forward",
+        "before the loop, in torch: embedding, addmm",
+        "inside the loop: addmm, tanh",
+        "after the loop: addmm, log_softmax",
+    ]

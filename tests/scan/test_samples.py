@@ -1,0 +1,53 @@
+"""The benchmark's recurrences, at sizes where steps, batch and units could be confused."""
+
+import pytest
+import torch
+from bench.recurrences import CASES, loop
+from scan_oracle import check, loss_of, tensors_in, without_interpreter
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch_cudnnrnn as cr
+from torch_cudnnrnn._scan import eager, function
+
+every_sample = pytest.mark.parametrize("make", CASES, ids=lambda make: make.__name__)
+
+
+@every_sample
+@pytest.mark.parametrize("sizes", [(4, 4, 4, 4), (3, 1, 5, 20)])
+def test_native(make, sizes):
+    case = make(*sizes)
+    check(*case)
+    lengths = torch.tensor([2, 0, 4, 3])[: sizes[1]]
+    check(*case, lengths=lengths, resets=torch.rand(sizes[:2]) < 0.3, reverse=True)
+
+
+class Launches(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += not op.is_view and "unsafe" not in str(op)
+        return op(*args, **(kwargs or {}))
+
+
+@every_sample
+def test_staged_in_torch_launches_no_more_than_the_loop(make):
+    case = make(24, 3, 5, 8)
+    with without_interpreter():
+        assert cr.explain(*case[:3]).startswith("Staged as torch operations")
+        check(*case)
+        # Under the counting mode, scan itself would take the loop.
+        planned = eager.find_plan(
+            *case[:3],
+            tensors_in(case.init),
+            tensors_in(case.xs),
+            function.Masks(False, False),
+            True,
+        )
+    counts = []
+    for run in lambda: function.run_plan(*planned[:3], False), lambda: loop(*case[:3]):
+        with Launches() as launches:
+            loss = loss_of(tensors_in(run()))
+            if case.learned:
+                torch.autograd.grad(loss, case.learned)
+        counts.append(launches.count)
+    assert counts[0] <= counts[1]
