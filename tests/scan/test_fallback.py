@@ -195,7 +195,8 @@ def test_explain_sorts_the_work():
     assert [" ".join(line.split()) for line in forward.splitlines()] == [
         "Native, in float64.",
         "Forward",
-        "before the loop, in torch: embedding, addmm",
+        "before the loop, in torch: embedding",
+        "before the loop: addmm",
         "inside the loop: addmm, tanh",
         "after the loop: addmm, log_softmax",
     ]

@@ -37,8 +37,8 @@ def programs():
 
 def inputs_for(words):
     """Of the shapes that the words declare, as far as they make sense."""
-    inputs, rest = [], words[2:]
-    for _ in range(min(words[1], len(words)) if rest else 0):
+    inputs, rest = [], words[3:]
+    for _ in range(min(words[2], len(words)) if rest else 0):
         if len(rest) < 2 or not 0 <= rest[1] < 8:
             break
         kind, shape, rest = rest[0], rest[2 : 2 + rest[1]], rest[2 + rest[1] :]

@@ -173,7 +173,16 @@ def is_fake(tensor: Tensor) -> bool:
 
 def only_compiled_code(function: Callable[..., Any]) -> Any:
     """Runs what Dynamo made of it if the guards hold, and otherwise the function as it is."""
-    return _import("_dynamo", "run")(function)
+    set_callback = _find("_C._dynamo.eval_frame.set_eval_frame", None)
+
+    def run(*arguments: Any) -> Any:  # torch._dynamo.run, which costs more than the guards
+        before = set_callback(False)
+        try:
+            return function(*arguments)
+        finally:
+            set_callback(before)
+
+    return run
 
 
 def careful_tracing() -> Any:
@@ -184,6 +193,7 @@ def careful_tracing() -> Any:
         skip_tensor_guards_with_matching_dict_tags=False,
         use_recursive_dict_tags_for_guards=False,
         suppress_errors=False,
+        record_runtime_overhead=False,
         specialize_float=False,
         recompile_limit=256,
         accumulated_recompile_limit=256,

@@ -71,6 +71,7 @@ _INTERNAL = [
     "run_program(Tensor program, Tensor[] inputs, int steps, bool reverse, bool in_float64)"
     " -> Tensor[]",
     "program_operations() -> str[]",
+    "draw_mask(int[] shape, float p, int seed, bool in_float64) -> Tensor",
     # The table of cells: their names, and one's gates and states.
     "cell_names() -> str[]",
     "cell_sizes(str cell) -> int[]",

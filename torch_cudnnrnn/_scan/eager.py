@@ -8,7 +8,7 @@ from torch import Tensor
 from .capture import TracingError, capture, owner_of
 from .errors import NotNativeError
 from .fallback import refusal, warn_once
-from .function import is_watched, prepare, run_plan
+from .function import are_plain, is_watched, prepare, run_plan
 from .loop import Flattened, Tensors, run_loop
 from .masks import Masks, masked, with_masks
 from .trees import leaves, rebuild
@@ -56,7 +56,7 @@ def find_plan(
     if not states:
         raise NotNativeError("it has no state")
     graph, operands, y = capture(step, init, xs, retry)
-    if is_watched(operands.tensors):
+    if not are_plain(operands.tensors):
         return None
     setting, plan, tensors = prepare(graph, operands, states, inputs, masks)
     return plan and (setting, plan, tensors, y)

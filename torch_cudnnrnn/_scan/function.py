@@ -47,10 +47,14 @@ class Setting(NamedTuple):
             )
 
 
+def are_plain(tensors: Tensors) -> bool:
+    return _PLAIN.issuperset(map(type, tensors))
+
+
 def is_watched(tensors: Tensors) -> bool:
     """By anything but autocast and reverse-mode autograd. It must then see the loop's operations."""
     return bool(
-        not _PLAIN.issuperset(map(type, tensors))
+        not are_plain(tensors)
         or private.dispatch_modes()
         or private.transforms_active()
         or private.is_tracing()
@@ -95,7 +99,7 @@ def prepare(
 
 
 def _numbers_read(graph: StepGraph, inputs: Tensors) -> Any:
-    return tuple([(i, repr(inputs[i].item())) for i in graph.read])
+    return tuple([(i, repr(inputs[i].item())) for i in graph.read]) if graph.read else ()
 
 
 def _make_plan(setting: Setting, inputs: Tensors, needs: Sequence[bool], native: bool) -> Any:
@@ -129,12 +133,14 @@ def _make_plan(setting: Setting, inputs: Tensors, needs: Sequence[bool], native:
 
 def run_plan(setting: Setting, plan: Plan, inputs: Tensors, reverse: bool) -> list[Tensor]:
     """The final states, then the outputs."""
-    with private.no_autocast() if private.any_autocast() else contextlib.nullcontext():
+    with private.no_autocast():
         if any(plan.differentiable):
             results = list(_Scan.apply(setting, plan, reverse, *inputs))
-        else:
+        elif torch.is_grad_enabled():
             with torch.no_grad():
                 results = plan.run(inputs, reverse)[0]
+        else:
+            results = plan.run(inputs, reverse)[0]
     for i, dtype in enumerate(plan.recording.final_dtypes if setting.autocast else ()):
         results[i] = results[i].to(dtype)
     return results

@@ -59,6 +59,8 @@ def with_masks(
     xs: Tensors, lengths: Tensor | None, resets: Tensor | None, reverse: bool
 ) -> list[Tensor]:
     """The inputs of `masked(step)`."""
+    if lengths is None and resets is None:
+        return list(xs)
     steps, device = xs[0].shape[0], xs[0].device
     inputs, inside = list(xs), None
     if lengths is not None:

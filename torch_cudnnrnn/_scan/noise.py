@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.native import ops
 from .._core.private import DispatchMode
 from .graph import is_random, name_of
 
@@ -17,9 +18,16 @@ class Draw(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
-    def fill(self, *steps: int, generator: torch.Generator | None = None) -> Tensor:
-        noise = torch.empty((*steps, *self.shape), dtype=self.dtype, device=self.device)
-        return getattr(noise, self.method)(*self.args, generator=generator)  # type: ignore[no-any-return]
+    def for_steps(self, steps: int) -> Tensor:
+        shape = (steps, *self.shape)
+        if self.method == "bernoulli_" and self.device.type == "cpu":
+            seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+            mask = ops.draw_mask.default(
+                shape, (*self.args, 0.5)[0], seed, self.dtype == torch.float64
+            )
+            return mask.to(self.dtype)  # type: ignore[no-any-return]
+        noise = torch.empty(shape, dtype=self.dtype, device=self.device)
+        return getattr(noise, self.method)(*self.args)  # type: ignore[no-any-return]
 
 
 _FILLS = ("bernoulli_", "uniform_", "normal_", "exponential_", "cauchy_", "log_normal_", "random_")

@@ -11,7 +11,6 @@ from .graph import VIEWS, Node, full
 from .in_torch import Values, over_steps
 from .loop import Tensors
 from .native.placement import NativeLoop
-from .native.values import Axis
 from .record import Recording
 from .reserve import choose_reserve
 from .rewrite import split_joined_inputs, split_parted_results, without_cotangents
@@ -69,7 +68,7 @@ class Plan:
             [node for node in self.reserve if not node.varying],
             hidden,
         )
-        self.forward = StagedLoop(loop, self._guess_axes(loop.given) if native else None)
+        self.forward = StagedLoop(loop, {} if native else None)
         self._copied = _shared(ys, [*loop.given, *self.reserve])
         if isinstance(inner := self.forward.inner, NativeLoop):
             # The interpreter writes each to a tensor of its own.
@@ -88,10 +87,6 @@ class Plan:
             self._live |= {i for i in range(self.state_count) if reach[i] & self._live}
         self.differentiable = [bool(reached & self._live) for reached in reach]
 
-    def _guess_axes(self, nodes: Collection[Node]) -> dict[Node, Axis | None]:
-        rows = (self.batch,) if self.batch > 1 else None
-        return {node: Axis(0) for node in nodes if node.varying and node.shape[:1] == rows}
-
     def run(self, inputs: Tensors, reverse: bool) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the final states and the outputs; and the reserve."""
         count, recording = self.state_count, self.recording
@@ -99,7 +94,7 @@ class Plan:
         states = dict(zip(self._states, inputs, strict=False))
         values: Values = dict(zip(self._others, inputs[count:], strict=True))
         for node, draw in recording.draws.items():
-            values[node] = draw.fill(steps)
+            values[node] = draw.for_steps(steps)
         self.forward.run(values, states, steps, reverse)
         results = [*states.values()]
         for node, copied in zip(self._outputs[count:], self._copied, strict=True):
@@ -142,16 +137,11 @@ class Plan:
         results = {i: total(node) for i, node in wanted.items() if i not in streams}
         loop = Loop(self.batch, next_of, known, [*streams.values()], [*results.values()])
 
-        guesses = None
+        axes = None
         if isinstance(inner := self.forward.inner, NativeLoop):
-            guesses = self._guess_axes(known) | {n: a for n, a in inner.axes.items() if a}
-            guesses |= {
-                n: inner.axes[self._outputs[i]]
-                for i, n in ys.items()
-                if inner.axes.get(self._outputs[i])
-            }
+            axes = inner.axes | {node: inner.axes.get(self._outputs[i]) for i, node in ys.items()}
         starts = [i for i in carried if self._needs[i] and i in reached]
-        return _Backward(self, StagedLoop(loop, guesses), cotangents, starts, streams, results)
+        return _Backward(self, StagedLoop(loop, axes), cotangents, starts, streams, results)
 
     def known_to_backward(self, inputs: Tensors, reserve: Tensors) -> Values:
         return dict(

@@ -17,10 +17,10 @@ _MOST_ELEMENTS_AT_ONCE = 1 << 24
 
 
 class StagedLoop:
-    def __init__(self, loop: Loop, guesses: Mapping[Node, Any] | None) -> None:
-        """`guesses` says where the given streams have their batch. Without, all runs in torch."""
+    def __init__(self, loop: Loop, axes: Mapping[Node, Any] | None) -> None:
+        """`axes` says where given streams have their batch. With None, all runs in torch."""
         self.loop = loop
-        self.inner = TorchLoop(loop) if guesses is None else NativeLoop(loop, guesses)
+        self.inner = TorchLoop(loop) if axes is None else NativeLoop(loop, axes)
         self.stages = stages = stage(loop, self.inner.inputs, self.inner.outputs)
         self._summed = [used for total in stages.totals for used in total.inputs]
         self._after = AllSteps(stages.after, {*loop.streams, *self._summed})
@@ -33,7 +33,8 @@ class StagedLoop:
         """Adds to `values`, and replaces the `states` by the final ones."""
         stages = self.stages
         evaluate(stages.once, values)
-        self._before.run(values, steps)
+        if stages.before:
+            self._before.run(values, steps)
         self.inner.run(values, states, steps, reverse)
         if steps > self._most_steps:
             self._finish_in_pieces(values, steps)

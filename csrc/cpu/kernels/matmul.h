@@ -21,7 +21,8 @@ constexpr int tile_vectors_for(int64_t rows) {
   for (int vectors = kMostTileVectors; vectors >= kUsualTileVectors - 1 && vectors > 1; --vectors) {
     if (tile_rows(vectors) >= rows) return vectors;
   }
-  return kUsualTileVectors;
+  // Two tiles of four rows and two vectors would wait for their own sums.
+  return RNN_REGISTERS == 16 && rows <= 8 ? 3 : kUsualTileVectors;
 }
 
 template <class T>

@@ -1,6 +1,7 @@
 // The operators that run step programs.
 #include "../../error.h"
 #include "../host.h"
+#include "noise.h"
 #include "run.h"
 
 namespace cudnnrnn::cpu::scan {
@@ -67,6 +68,22 @@ std::vector<Tensor> run_program(Tensor words, std::vector<Tensor> inputs, int64_
   return run_on<float>(program, inputs, steps, reverse, aoti_torch_dtype_float32());
 }
 
+Tensor draw_mask(std::vector<int64_t> shape, double probability, int64_t seed, bool in_float64) {
+  RNN_CHECK(0 <= probability && probability <= 1, "p: expected a number from 0 to 1, got ",
+            probability);
+  const Sizes sizes(shape.data(), shape.size());
+  RNN_CHECK(std::ranges::all_of(shape, [](int64_t size) { return size >= 0; }),
+            "shape: expected no negative size, got ", describe_sizes(sizes));
+  Tensor mask = allocate_recycled(
+      sizes, in_float64 ? aoti_torch_dtype_float64() : aoti_torch_dtype_float32());
+  if (in_float64) {
+    fill_bernoulli(static_cast<double*>(mask.mutable_data_ptr()), mask.numel(), probability, seed);
+  } else {
+    fill_bernoulli(static_cast<float*>(mask.mutable_data_ptr()), mask.numel(), probability, seed);
+  }
+  return mask;
+}
+
 std::vector<std::string> program_operations() {
   std::vector<std::string> names;
   for (const Operation& operation : kOperations) names.push_back(operation.name);
@@ -80,6 +97,7 @@ STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CPU, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CompositeExplicitAutograd, m) {
+  m.impl("draw_mask", TORCH_BOX(&draw_mask));
   m.impl("program_operations", TORCH_BOX(&program_operations));
 }
 

@@ -33,14 +33,17 @@ struct Bytes {
   double step = 0, block = 0, cycle_weights = 0, block_weights = 0;
 };
 
-void cut_into_pieces(Division& division, int64_t batch, int64_t steps, const Bytes& bytes) {
+void cut_into_pieces(Division& division, const Program& program, int64_t steps,
+                     const Bytes& bytes) {
   const double cache = private_cache_bytes();
   // Weights that do not stay in cache are fetched anew for each tile or block.
   const bool cached = (bytes.cycle_weights + bytes.block_weights) / division.team <= 0.6 * cache;
-  const double least_rows = !bytes.cycle_weights ? 1 : (cached ? 24 : 48);
+  const double least_rows = program.across_rows    ? 64
+                            : !bytes.cycle_weights ? 1
+                                                   : (cached ? 24 : 48);
   const double least_tokens = !bytes.block_weights ? 1 : (cached ? 64 : 192);
   const double rows = std::clamp(kTileBytes / (bytes.step + 1), least_rows, 512.0) * division.team;
-  division.tile_rows = EvenSplit::at_most(ceil_div(batch, division.groups), rows)[0].size();
+  division.tile_rows = EvenSplit::at_most(ceil_div(program.batch, division.groups), rows)[0].size();
   const double tokens = std::clamp(0.2 * cache / (bytes.block + 1), least_tokens, 2048.0);
   const int64_t most_steps = ceil_div(tokens, division.member_rows());
   division.block_steps = EvenSplit::at_most(steps, most_steps)[0].size();
@@ -98,7 +101,7 @@ Division divide(const Program& program, int64_t steps, int64_t element_bytes, in
   double best_cycles = 0;
   const auto consider = [&](int64_t groups, int64_t team) {
     Division division{std::min(groups, program.batch), team, 1, 1, kLeastSharedWeights};
-    cut_into_pieces(division, program.batch, steps, bytes);
+    cut_into_pieces(division, program, steps, bytes);
     const double cycles = estimated_cycles(program, steps, element_bytes, bytes, division);
     if (!best_cycles || cycles < best_cycles) best = division, best_cycles = cycles;
   };

@@ -107,6 +107,8 @@ Instruction read_instruction(Reader& reader, const Program& program, int earlies
     instruction.operands[i] = read_operand(reader, program, instruction);
   }
   check_form(program, instruction);
+  RNN_CHECK(!program.across_rows || !instruction.multiplies(),
+            "program: expected no product across rows, got one");
   return instruction;
 }
 
@@ -120,6 +122,7 @@ bool same_weights(const Instruction& a, const Instruction& b) {
 Program::Program(std::span<const int64_t> words) {
   Reader reader(words);
   batch = reader.take("a batch size", 1, kLargest);
+  across_rows = reader.take("a layout", 0, 1);
   for (int64_t left = reader.take("a number of buffers", 0, reader.left()); left--;) {
     const Buffer buffer = read_buffer(reader);
     const bool after_state = !buffers.empty() && buffers.back().kind == Kind::kState;

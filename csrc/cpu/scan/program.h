@@ -71,6 +71,8 @@ struct Program {
   explicit Program(std::span<const int64_t> words);
 
   int64_t batch;
+  // Scratch then holds one element of all the rows side by side, for rows too narrow for a vector.
+  bool across_rows;
   std::vector<Buffer> buffers;
   std::vector<Instruction> instructions;
   Range phases[kPhases];

@@ -1,6 +1,7 @@
 """Emits the instructions that compute values. Each element of a buffer is written once."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from .program import MOST_RANK, Buffer, Instruction, Kind, Shape, View, dense_strides, replaced
@@ -15,8 +16,8 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
 
 
 class Builder:
-    def __init__(self, batch: int) -> None:
-        self.batch = batch
+    def __init__(self, batch: int, across_rows: bool) -> None:
+        self.batch, self.across_rows = batch, across_rows
         self.instructions: list[Instruction] = []
         self.numbers: list[float] = []
         self.pool = Buffer(Kind.FIXED, (0,), "numbers")
@@ -53,7 +54,17 @@ class Builder:
         }
         by_certainty = sorted(ranked.values(), key=lambda value: value.whole)
         axis = next((value.axis for value in by_certainty if value.axis), None)
-        return [ranked[o].split(axis) if isinstance(o, Value) else o for o in operands]
+        return [self._near(ranked[o].split(axis)) if isinstance(o, Value) else o for o in operands]
+
+    def _near(self, value: Value) -> Value:
+        """Across rows, a tensor's elements are gathered once rather than at each use."""
+        view = value.view
+        if not self.across_rows or view.row_stride <= 1:
+            return value
+        moving = tuple(
+            n if stride else 1 for n, stride in zip(view.shape, view.strides, strict=True)
+        )
+        return replace(value, view=self.dense(view._replace(shape=moving)).expand(view.shape))
 
     def spread(self, *operands: Any) -> tuple[list[View], Shape, Axis | None]:
         """Their views for one row, broadcast to one shape; that shape for the batch; the axis."""

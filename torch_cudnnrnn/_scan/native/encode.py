@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._core.native import ops
+from .builder import Builder
 from .program import Buffer, Instruction, Kind, View, dense_strides
 
 BEFORE, CYCLE, AFTER = range(3)
@@ -54,7 +55,9 @@ def _fills(view: View) -> bool:
     return covered and view.strides == dense_strides(view.shape, order)
 
 
-def _without_copies(phased: list[tuple[int, Instruction]]) -> list[tuple[int, Instruction]]:
+def _without_copies(
+    phased: list[tuple[int, Instruction]], across_rows: bool
+) -> list[tuple[int, Instruction]]:
     """A buffer that is copied whole is computed where the copy would go."""
     homes: dict[Buffer, View] = {}
     kept = []
@@ -62,6 +65,11 @@ def _without_copies(phased: list[tuple[int, Instruction]]) -> list[tuple[int, In
     for index in sorted(range(len(phased)), key=lambda i: (phased[i][0] != CYCLE, i)):
         operation, result, (source, *_) = phased[index][1]
         movable = source.buffer.kind == Kind.BLOCK and source.buffer not in homes
+        movable &= (
+            not across_rows
+            or result.buffer.kind >= Kind.STEP
+            or source.buffer.width == result.row_stride == 1
+        )
         if operation == "copy" and movable and source.strides == result.strides and _fills(source):
             homes[source.buffer] = result
         else:
@@ -114,21 +122,22 @@ def _sharing_memory(phased: list[tuple[int, Instruction]]) -> list[tuple[int, In
     return [(phase, _with_views(instruction, placed)) for phase, instruction in phased]
 
 
-def encode(
-    instructions: Sequence[Instruction], states: Mapping[Buffer, Buffer], batch: int
-) -> Program:
+def encode(builder: Builder, states: Mapping[Buffer, Buffer]) -> Program:
+    instructions = builder.instructions
     roots = [i.result.buffer for i in instructions if i.result.buffer.kind != Kind.BLOCK]
     live = [
         i for i, needed in zip(instructions, _needed(instructions, roots), strict=True) if needed
     ]
-    phased = _without_copies(list(zip(_phases(live, states.values()), live, strict=True)))
+    phased = _without_copies(
+        list(zip(_phases(live, states.values()), live, strict=True)), builder.across_rows
+    )
     phased = _sharing_memory(sorted(phased, key=lambda pair: pair[0]))
 
     buffers = dict.fromkeys(buffer for pair in states.items() for buffer in pair)
     for _, instruction in phased:
         buffers |= _buffers_of(instruction)
     numbers = {buffer: number for number, buffer in enumerate(buffers)}
-    words = [batch, len(buffers)]
+    words = [builder.batch, builder.across_rows, len(buffers)]
     for buffer in buffers:
         words += [buffer.kind, len(buffer.shape), *buffer.shape]
     for phase, (operation, result, inputs) in phased:

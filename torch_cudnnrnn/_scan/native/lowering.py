@@ -40,8 +40,9 @@ def _check_tensor(node: Node) -> None:
 
 
 class Lowering:
-    def __init__(self, batch: int, dtype: torch.dtype, guesses: Mapping[Node, Axis | None]) -> None:
-        self.builder, self.dtype, self._guesses = Builder(batch), dtype, guesses
+    def __init__(self, builder: Builder, dtype: torch.dtype, axes: Mapping[Node, Any]) -> None:
+        """`axes` says where forward had the batch of the streams that backward reads."""
+        self.builder, self.dtype, self._axes = builder, dtype, axes
         self.values: dict[Node, Any] = {}
         self.states: dict[Buffer, Buffer] = {}  # the next state of each
         self._inexact = Total(self.builder, (), INEXACT)
@@ -77,7 +78,9 @@ class Lowering:
             except UnsupportedError:
                 pass
         buffer = Buffer(Kind.STREAM if node.varying else Kind.FIXED, node.shape, node)
-        return self.builder.outside(buffer, self._guesses.get(node))
+        batch = self.builder.batch
+        guess = Axis(0) if node.varying and batch > 1 and node.shape[:1] == (batch,) else None
+        return self.builder.outside(buffer, self._axes.get(node) or guess)
 
     def compute(self, node: Node) -> None:
         """Raises UnsupportedError, having left only instructions that nothing needs."""

@@ -9,7 +9,9 @@ from ..._core.native import ops
 from ..errors import NotNativeError
 from ..graph import VIEWS, Node, ancestors
 from ..stage import Loop, needed_from
+from .builder import Builder
 from .encode import encode
+from .layout import is_better_across_rows
 from .lowering import INEXACT, Lowering
 from .program import Kind
 from .values import Axis, UnsupportedError
@@ -25,17 +27,15 @@ class InexactError(NotNativeError):
 class NativeLoop:
     """The part of a loop that is one call of the interpreter."""
 
-    def __init__(self, loop: Loop, guesses: Mapping[Node, Axis | None]) -> None:
+    def __init__(self, loop: Loop, axes: Mapping[Node, Axis | None]) -> None:
         wide = any(n.dtype == torch.float64 for n in (*loop.nodes, *loop.carried) if n.varying)
         self.dtype = torch.float64 if wide else torch.float32
         self._loop, self._in_torch = loop, set[Node]()
-        while True:
-            left_out = len(self._in_torch)
-            lowering = Lowering(loop.batch, self.dtype, guesses)
-            self._lower(lowering)
-            if len(self._in_torch) == left_out:
-                break
-        self.program = encode(lowering.builder.instructions, lowering.states, loop.batch)
+        lowering = self._place(axes, across_rows=False)
+        self.program = encode(lowering.builder, lowering.states)
+        if is_better_across_rows([found for _, found in self.program.instructions], loop.batch):
+            lowering = self._place(axes, across_rows=True)
+            self.program = encode(lowering.builder, lowering.states)
         self.axes = {n: getattr(v, "axis", None) for n, v in lowering.values.items()}
         self._numbers = torch.tensor(lowering.builder.numbers, dtype=self.dtype, device="cpu")
         self._reads = [(owner, owner in loop.carried) for owner in self.program.inputs]
@@ -44,6 +44,15 @@ class NativeLoop:
         ]
         written = [buffer for buffer in self.program.outputs if buffer.kind != Kind.STATE]
         self.outputs = [buffer.owner for buffer in written if buffer.owner is not INEXACT]
+
+    def _place(self, axes: Mapping[Node, Axis | None], across_rows: bool) -> Lowering:
+        """Starts again whenever torch has been given more."""
+        while True:
+            left_out = len(self._in_torch)
+            lowering = Lowering(Builder(self._loop.batch, across_rows), self.dtype, axes)
+            self._lower(lowering)
+            if len(self._in_torch) == left_out:
+                return lowering
 
     def _lower(self, lowering: Lowering) -> None:
         loop = self._loop

@@ -66,11 +66,11 @@ def multiply(left: Value, right: Value, addend: Value | None = None) -> Value:
     (a, b), shape, axis = _spread(left, right)
     if axis and axis.dim == _DEPTH:
         raise UnsupportedError(MIXES_ROWS)
-    if _is_weight(b) and not _is_shared(a):
+    if not builder.across_rows and _is_weight(b) and not _is_shared(a):
         bias = _as_bias(addend, shape, axis)
         result = _with_weights(builder, a, b, bias)
         addend = None if bias else addend
-    elif _is_weight(_exchanged(a)):
+    elif not builder.across_rows and _is_weight(_exchanged(a)):
         result = _exchanged(_with_weights(builder, _exchanged(b), _exchanged(a), None))
     else:
         result = builder.scratch((*a.shape[:_DEPTH], 1))
@@ -139,6 +139,7 @@ class Total:
         over_rows = axis is None or axis.dim == _DEPTH
         if (
             not over_rows
+            or builder.across_rows
             or shape[_GROUP] > _MOST_BLOCKS
             or math.prod(shape[_LINE:_DEPTH]) in shape[_LINE:_DEPTH]
         ):

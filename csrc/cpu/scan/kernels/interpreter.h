@@ -109,7 +109,7 @@ class StepInterpreter {
 
   void run_tile() {
     for_each_state([&](size_t b, int64_t width) {
-      copy_row(job_.inputs[b] + first_row_ * width, rows_ * width, scratch_[b]);
+      move_state(job_.inputs[b] + first_row_ * width, rows_, width, scratch_[b]);
     });
     for (int64_t first = 0; first < job_.steps; first += steps_) {
       steps_ = std::min(division_.block_steps, job_.steps - first);
@@ -119,9 +119,18 @@ class StepInterpreter {
       run_phase(scan::kAfter, 0);
       const bool last = first + steps_ == job_.steps;
       for_each_state([&](size_t b, int64_t width) {
-        copy_row(scratch_[b] + steps_ * rows_ * width, rows_ * width,
-                 last ? seat_.outputs[b] + first_row_ * width : scratch_[b]);
+        const T* newest = scratch_[b] + steps_ * rows_ * width;
+        if (!last) return copy_row(newest, rows_ * width, scratch_[b]);
+        move_state(newest, width, rows_, seat_.outputs[b] + first_row_ * width);
       });
+    }
+  }
+
+  // Between a tensor and scratch.
+  void move_state(const T* from, int64_t lines, int64_t width, T* to) const {
+    if (!program_.across_rows) return copy_row(from, lines * width, to);
+    for (int64_t line = 0; line < lines; ++line) {
+      for (int64_t i = 0; i < width; ++i) to[i * lines + line] = from[line * width + i];
     }
   }
 
@@ -140,9 +149,11 @@ class StepInterpreter {
   T* address(const scan::Operand& operand, int64_t time) const {
     const int64_t b = operand.buffer;
     const scan::Buffer& buffer = program_.buffers[b];
-    if (buffer.kind == Kind::kNextState)
-      return scratch_[b - 1] + step_stride(buffer) + operand.offset;
-    if (buffer.is_scratch()) return scratch_[b] + operand.offset;
+    if (buffer.is_scratch()) {
+      T* first =
+          buffer.kind == Kind::kNextState ? scratch_[b - 1] + step_stride(buffer) : scratch_[b];
+      return first + operand.offset * (program_.across_rows ? rows_ : 1);
+    }
     // The program was checked never to write an input.
     T* tensor = buffer.has_input() ? const_cast<T*>(job_.inputs[b]) : seat_.outputs[b];
     return tensor + (buffer.is_timed() ? time * buffer.width : 0) +
@@ -161,11 +172,17 @@ class StepInterpreter {
     }
   }
 
-  void arrange(const Instruction& instruction, Bound& bound) const {
+  void arrange(Instruction instruction, Bound& bound) const {
     scan::Loop steps{instruction.phase == scan::kCycle ? 1 : steps_}, rows{rows_};
     for (int j = 0; j < instruction.operand_count(); ++j) {
-      steps.strides[j] = step_stride(program_.buffers[instruction.operands[j].buffer]);
-      rows.strides[j] = instruction.operands[j].row_stride;
+      scan::Operand& operand = instruction.operands[j];
+      const scan::Buffer& buffer = program_.buffers[operand.buffer];
+      const bool across = program_.across_rows && buffer.is_scratch();
+      steps.strides[j] = step_stride(buffer);
+      rows.strides[j] = across ? 1 : operand.row_stride;
+      for (int d = 0; across && d < instruction.rank; ++d) {
+        operand.strides[d] *= instruction.shape[d] > 1 ? rows_ : 0;
+      }
     }
     std::copy_n(steps.strides, kOperands, bound.step_strides);
     std::fill_n(bound.data, kOperands, nullptr);
