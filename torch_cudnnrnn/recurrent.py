@@ -47,10 +47,10 @@ def scan(
 
 def explain(step: Step, init: Any, xs: Any) -> str:
     """Says what :func:`scan` runs before, inside and after the loop, or why it is not native."""
-    from ._scan.explain import explain_scan
+    from ._scan import paths
 
     check_call(step, init, xs)
-    return explain_scan(step, init, xs)  # type: ignore[no-any-return]
+    return paths.explain(step, init, xs)
 
 
 class Recurrent(nn.Module):

@@ -14,6 +14,7 @@ from building.native import ROOT
 COPIED = ["csrc", "torch_cudnnrnn", "tests", "scripts", "requirements"]
 TESTS = [
     "tests/engine/test_fuzz.py",
+    "tests/scan/test_programs.py",
     "tests/layers/test_bad_input.py",
     "tests/layers/test_parity.py::test_results_and_gradients_in_float32",
     "tests/engine/test_accuracy.py::test_half_precision_accumulates_in_float32",

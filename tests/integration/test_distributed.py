@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,8 @@ from building import native
 from cases import SAMPLES, Model, assert_same, dynamic_axes, model_arguments, resized
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+
+import torch_cudnnrnn as cr
 
 
 def train(model, arguments, scale):
@@ -27,6 +30,16 @@ def sharded(model):
     return fully_shard(model, mesh=mesh)
 
 
+class HandWritten(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = cr.Recurrent(torch.nn.GRUCell(3, 4)).double()
+
+    def forward(self, x):
+        return self.layer(x)
+
+
 def one_rank(rank, store):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     for case in SAMPLES.values():
@@ -39,6 +52,11 @@ def one_rank(rank, store):
         expected = train(Model(case.layer()), whole, 0.5)
         for wrap in (DistributedDataParallel, sharded):
             assert_same(train(wrap(Model(case.layer())), half, 1), expected)
+    x = torch.randn(5, 4, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    warnings.filterwarnings("error", "scan runs this step")
+    expected = train(HandWritten(), {"x": x}, 0.5)
+    for wrap in (DistributedDataParallel, sharded):
+        assert_same(train(wrap(HandWritten()), {"x": x.chunk(2, 1)[rank]}, 1), expected)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -50,6 +50,34 @@ torch.testing.assert_close(derivatives(ours), derivatives(theirs))
 
 def test_all_are_present():
     assert private.missing == []
+    assert private.lacking_for_scan() == ""
+
+
+def test_scan_loops_without_one_of_its_own():
+    program = """
+import pytest, torch, torch._dynamo
+del torch._C._ForceDispatchKeyGuard
+import torch_cudnnrnn as cr
+with pytest.warns(UserWarning, match="this torch lacks torch._C._ForceDispatchKeyGuard"):
+    state, ys = cr.scan(lambda h, x: (h + x, h), torch.zeros(1), torch.ones(3, 1), lengths=[2])
+assert (state.tolist(), ys.tolist()) == ([2], [[0], [1], [0]])
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_what_scan_asks_about_operators_and_storage():
+    x, aten = torch.ones(4), torch.ops.aten
+    assert private.written_arguments(aten.add_.Tensor, (x, x + 1), {}) == [x]
+    assert private.written_arguments(aten.view.default, (x, [4]), {}) == []
+    assert (
+        private.storage_identity(x[2:])
+        == private.storage_identity(x)
+        != private.storage_identity(x + 1)
+    )
+    assert private.has_vmap_rule(aten.mm.default)
+    assert not private.has_vmap_rule(aten._weight_norm_interface_backward.default)
+    with private.below_autograd(), private.as_outside_any_kernel():
+        assert (2 * x.requires_grad_()).requires_grad
 
 
 def test_training_works_without_them():

@@ -15,7 +15,7 @@ from torch_cudnnrnn._scan.eager import find_plan
 from torch_cudnnrnn._scan.masks import Masks
 from torch_cudnnrnn._scan.native.program import Kind
 
-STEPS, BATCH = 3, 5
+STEPS = 3
 WORDS = st.integers(-2, 12) | st.sampled_from([60, 2**41, -(2**41), 2**63 - 1, -(2**63)])
 EDITS = st.lists(
     st.tuples(st.floats(0, 1, exclude_max=True), st.booleans(), WORDS), min_size=1, max_size=3
@@ -25,13 +25,18 @@ EDITS = st.lists(
 @functools.cache
 def programs():
     found = []
-    for make in attention_decoder, liquid_time_constant, scalar_lstm:
-        step, init, xs, _ = make(STEPS, BATCH, 3, 20)
+    for make, batch, width in (
+        (attention_decoder, 5, 20),
+        (liquid_time_constant, 37, 3),
+        (scalar_lstm, 5, 20),
+    ):
+        step, init, xs, _ = make(STEPS, batch, 3, width)
         plan = find_plan(
             step, init, xs, tensors_in(init), tensors_in(xs), Masks(False, False), True
         )[1]
         for staged in plan.forward, plan.backward(tuple(plan.differentiable)).staged:
             found.append(staged.inner.program.words.tolist())
+    assert [words[1] for words in found] == [0, 0, 1, 1, 0, 0]  # along and across the rows
     return found
 
 

@@ -16,6 +16,7 @@ DIVISIONS = st.tuples(st.integers(1, 4), st.integers(0, 3), st.integers(1, 7))
 
 
 def fewer(share):
+    """Tracing an example takes about a second."""
     return settings(max_examples=max(1, settings().max_examples // share))
 
 
@@ -30,8 +31,9 @@ def draw_options(seed, steps, batch):
     }
 
 
+@fewer(3)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 2e-3)])
-@given(SEEDS, PROGRAMS, st.integers(1, 5), st.sampled_from([1, 2, 3, 4, 9, 17]), DIVISIONS)
+@given(SEEDS, PROGRAMS, st.integers(1, 5), st.sampled_from([1, 2, 3, 4, 9, 17, 40]), DIVISIONS)
 def test_values_and_gradients_on_every_instruction_set(
     dtype, tolerance, seed, moves, steps, batch, division
 ):
@@ -47,14 +49,14 @@ def test_values_and_gradients_on_every_instruction_set(
         ops.cpu_targets(before)
 
 
-@fewer(3)
+@fewer(6)
 @given(SEEDS, PROGRAMS, st.integers(1, 5), st.integers(1, 4))
 def test_staged_in_torch(seed, moves, steps, batch):
     with without_interpreter():
         check(*random_recurrence(seed, moves, steps, batch), **draw_options(seed, steps, batch))
 
 
-@fewer(4)
+@fewer(6)
 @given(SEEDS, PROGRAMS, st.integers(1, 3))
 def test_gradcheck(seed, moves, batch):
     step, init, xs, learned = random_recurrence(seed, moves, 3, batch, detach=False)

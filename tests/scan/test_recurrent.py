@@ -108,7 +108,7 @@ def test_more_arguments_and_batch_first_resets():
 def test_copies_and_pickles():
     layer, xs = cr.Recurrent(WithOutput()), torch.randn(5, 2, 3)
     expected = layer(xs)
-    assert list(layer.state_dict())[0].startswith("cell.")
+    assert next(iter(layer.state_dict())).startswith("cell.")
     for twin in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
         assert_same(twin(xs), expected)
 

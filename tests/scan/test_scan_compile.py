@@ -118,7 +118,9 @@ def test_autocast():
 def test_a_first_use_that_is_compiled():
     program = """
 import torch, torch_cudnnrnn as cr
-run = torch.compile(lambda xs: cr.scan(lambda h, x: (h + x, None), xs[0], xs, strict=True)[0], fullgraph=True, backend="aot_eager")
+def total(xs):
+    return cr.scan(lambda h, x: (h + x, None), xs[0], xs, strict=True)[0]
+run = torch.compile(total, fullgraph=True, backend="aot_eager")
 assert run(torch.ones(5, 2)).tolist() == [6, 6]
 """
     subprocess.run([sys.executable, "-c", program], check=True)

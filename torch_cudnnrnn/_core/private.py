@@ -117,32 +117,65 @@ def register_at_private_key(
         missing.append(key)
 
 
-# What follows serves scan, whose steps run as Python loops if anything that it needs is missing.
+# The rest serves scan, whose steps run as Python loops if one of these is missing.
+_FOR_SCAN = {
+    "BaseHOP": "_higher_order_ops",
+    "scan": "_higher_order_ops.scan",
+    "is_fake": "_subclasses.fake_tensor",
+    "decomposition_table": "_decomp",
+    "config": "_dynamo",
+    "BaseHOPVariable": "_dynamo.variables.higher_order_ops",
+    "_hop_name_to_variable_class": "_dynamo.variables.higher_order_ops",
+    "TorchDispatchMode": "utils._python_dispatch",
+    "_force_original_view_tracking": "autograd",
+    "_has_any_global_hook": "nn.modules.module",
+    "_DisableAutocast": "_C",
+    "_ForceDispatchKeyGuard": "_C",
+    "_dispatch_tls_local_include_set": "_C",
+    "_dispatch_tls_local_exclude_set": "_C",
+    "_dispatch_has_kernel_for_dispatch_key": "_C",
+    "set_eval_frame": "_C._dynamo.eval_frame",
+}
+# By default Dynamo misses a hook that is added later, a changed default argument, and more.
+_CAREFUL_TRACING = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_fsdp_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "assume_dunder_attributes_remain_unchanged": False,
+    "suppress_errors": False,
+    "specialize_float": False,
+    "record_runtime_overhead": False,
+    "recompile_limit": 256,
+    "accumulated_recompile_limit": 256,
+}
 
 
-def _import(module: str, name: str) -> Any:
-    """For modules that `import torch` leaves out."""
+@functools.cache
+def for_scan(name: str) -> Any:
+    """Looked up on first use, since some take seconds to import."""
     try:
-        return getattr(importlib.import_module(f"torch.{module}"), name)
+        return getattr(importlib.import_module(f"torch.{_FOR_SCAN[name]}"), name)
     except (ImportError, AttributeError):
-        missing.append(f"{module}.{name}")
         return None
 
 
-DispatchMode: Any = _find("utils._python_dispatch.TorchDispatchMode", object)
-no_autocast: Callable[[], Any] = _find("_C._DisableAutocast", None)
-any_global_hook: Callable[[], Any] = _find("nn.modules.module._has_any_global_hook", lambda: True)
-_force_view_replay = _find("autograd._force_original_view_tracking", contextlib.nullcontext)
+def lacking_for_scan() -> str:
+    lacking = [
+        f"torch.{module}.{name}" for name, module in _FOR_SCAN.items() if for_scan(name) is None
+    ]
+    lacking += [name for name in _CAREFUL_TRACING if not hasattr(for_scan("config"), name)]
+    owned = (torch.UntypedStorage, "_cdata"), (torch.ops.aten.add.Tensor, "_schema")
+    return ", ".join(lacking + [name for owner, name in owned if not hasattr(owner, name)])
 
 
-def higher_order_base() -> Any:
-    return _import("_higher_order_ops", "BaseHOP")
+def no_autocast() -> Any:
+    return for_scan("_DisableAutocast")()
 
 
-def torch_scan() -> Any:
-    from torch._higher_order_ops.scan import scan  # Dynamo can follow only this form
-
-    return scan
+def any_global_hook() -> bool:
+    return bool(for_scan("_has_any_global_hook")())
 
 
 def storage_identity(tensor: Tensor) -> int:
@@ -150,7 +183,7 @@ def storage_identity(tensor: Tensor) -> int:
 
 
 def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    written = []
+    written: list[Any] = []
     for i, parameter in enumerate(op._schema.arguments):
         if parameter.alias_info and parameter.alias_info.is_write:
             given = args[i] if i < len(args) else kwargs.get(parameter.name)
@@ -160,20 +193,23 @@ def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
 
 def replayed_views() -> Any:
     """The gradient of a write to a view then repeats the view, rather than its strides."""
-    return _force_view_replay(True)
+    return for_scan("_force_original_view_tracking")(True)
 
 
-def decomposition_of(op: Any) -> Any:
-    return (_import("_decomp", "decomposition_table") or {}).get(op)
+def has_vmap_rule(op: Any) -> bool:
+    """Without one, vmap warns and loops."""
+    has_kernel = for_scan("_dispatch_has_kernel_for_dispatch_key")
+    keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "CompositeImplicitAutograd")
+    return not hasattr(op, "tags") or any(has_kernel(op.name(), key) for key in keys)
 
 
-def is_fake(tensor: Tensor) -> bool:
-    return bool(_import("_subclasses.fake_tensor", "is_fake")(tensor))
+def careful_tracing() -> Any:
+    return for_scan("config").patch(_CAREFUL_TRACING)
 
 
 def only_compiled_code(function: Callable[..., Any]) -> Any:
     """Runs what Dynamo made of it if the guards hold, and otherwise the function as it is."""
-    set_callback = _find("_C._dynamo.eval_frame.set_eval_frame", None)
+    set_callback = for_scan("set_eval_frame")
 
     def run(*arguments: Any) -> Any:  # torch._dynamo.run, which costs more than the guards
         before = set_callback(False)
@@ -185,45 +221,21 @@ def only_compiled_code(function: Callable[..., Any]) -> Any:
     return run
 
 
-def careful_tracing() -> Any:
-    """By default Dynamo misses a hook that is added later, and changes made through `.data`."""
-    config = _import("_dynamo", "config")
-    return config.patch(
-        skip_nnmodule_hook_guards=False,
-        skip_tensor_guards_with_matching_dict_tags=False,
-        use_recursive_dict_tags_for_guards=False,
-        suppress_errors=False,
-        record_runtime_overhead=False,
-        specialize_float=False,
-        recompile_limit=256,
-        accumulated_recompile_limit=256,
-    )
+def allow_aliased_operands(name: str) -> None:
+    """Dynamo refuses a higher-order operator two views of one tensor, which ours only reads."""
+    variable = type("ScanVariable", (for_scan("BaseHOPVariable"),), {"supports_aliasing": True})
+    for_scan("_hop_name_to_variable_class")[name] = variable
 
 
 @functools.cache
 def _keys_of_a_new_thread() -> Any:
     with ThreadPoolExecutor(1) as pool:
-        sets = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
-        return [pool.submit(get).result() for get in sets]
+        names = [f"_dispatch_tls_local_{kind}_set" for kind in ("include", "exclude")]
+        return [pool.submit(for_scan(name)).result() for name in names]
 
 
 @contextlib.contextmanager
 def as_outside_any_kernel() -> Iterator[None]:
     """Inside a kernel the dispatcher has switched off autograd, and perhaps all of torch.func."""
-    with torch.inference_mode(False), torch._C._ForceDispatchKeyGuard(*_keys_of_a_new_thread()):
+    with torch.inference_mode(False), for_scan("_ForceDispatchKeyGuard")(*_keys_of_a_new_thread()):
         yield
-
-
-def allow_aliased_operands(name: str) -> None:
-    """Dynamo refuses a higher-order operator two views of one tensor, which ours only reads."""
-    stock = _import("_dynamo.variables.higher_order_ops", "BaseHOPVariable")
-    by_name = _import("_dynamo.variables.higher_order_ops", "_hop_name_to_variable_class")
-    if stock and by_name:
-        by_name[name] = type("ScanVariable", (stock,), {"supports_aliasing": True})
-
-
-def has_vmap_rule(op: Any) -> bool:
-    """Without one, vmap warns and loops."""
-    has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key", lambda name, key: False)
-    keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "CompositeImplicitAutograd")
-    return not hasattr(op, "tags") or any(has_kernel(op.name(), key) for key in keys)

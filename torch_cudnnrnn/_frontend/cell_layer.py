@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._core.private import compiling
 from .._scan.masks import where_rows, with_masks
@@ -106,6 +107,7 @@ def _is_state(cell: Any, arguments: Any, pair: Any) -> bool:
     from .._scan.probe import takes_back
 
     tensors = leaves("cell's result", (arguments, pair))
+    cell = id(cell) if is_dynamo_compiling() and isinstance(cell, nn.Module) else cell
     return takes_back(cell, rebuild((arguments, pair), iter([0] * len(tensors))), *tensors)  # type: ignore[no-any-return]
 
 

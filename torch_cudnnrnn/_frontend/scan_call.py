@@ -1,12 +1,9 @@
-"""Checks the arguments of a scan, and picks its path: eager, compiled or exported."""
+"""Checks the arguments of a scan."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from .._core import private
 from .._scan.masks import check_shapes
 from .._scan.trees import leaves, rebuild
 from .inputs import as_step_tensor, check_dense
@@ -50,14 +47,7 @@ def checked_scan(
         resets = as_step_tensor("resets", resets, inputs[0], 2)
     check_shapes(states, inputs, lengths, resets)
 
-    from .._scan import compiled, eager, exported
+    from .._scan import paths
 
-    if private.compiling() and torch.compiler.is_exporting():
-        final, ys = exported.exported_scan(step, init, xs, lengths, resets, reverse)
-    elif is_dynamo_compiling():
-        final, ys = compiled.traced_scan(
-            step, init, xs, lengths, resets, reverse, strict, eager.eager_scan
-        )
-    else:
-        final, ys = eager.eager_scan(step, init, xs, lengths, resets, reverse, strict)
+    final, ys = paths.run_scan(step, init, xs, lengths, resets, reverse, strict)
     return rebuild(init, iter(final)), ys

@@ -1,4 +1,4 @@
-"""Has Dynamo trace a step, and on later calls only check its guards and fetch what it closes over."""
+"""Has Dynamo trace a step, and later only check its guards and fetch what it closes over."""
 
 import functools
 import itertools
@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from .._core import private
 from .compiled import traced_scan, whole_scan
 from .errors import NotNativeError, users_line
+from .fallback import owner_of
 from .plan import planning
 from .record import undisturbed
 from .step_graph import Operands, StepGraph
@@ -20,12 +21,6 @@ from .trees import leaves, rebuild, signature
 
 _MOST_GRAPHS = _MOST_SHAPES = 64
 _names = itertools.count()
-
-
-class TracingError(NotNativeError):
-    """`raised` if the step itself may be at fault."""
-
-    raised = False
 
 
 def _trace(step: Any, init: Any, xs: Any) -> Any:
@@ -40,7 +35,7 @@ def _fetcher(module: fx.GraphModule, example: Any) -> Callable[..., Any]:
     """A Dynamo back end. In place of each result it returns the step's graph and its operands."""
     call = next(node for node in module.graph.nodes if node.target is whole_scan)
     graph = StepGraph(getattr(module, call.args[0].target))
-    count = len(module.graph.output_node().args[0])
+    count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
     outer, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in itertools.takewhile(lambda node: node is not call, module.graph.nodes):
         if node is not call.args[0]:
@@ -48,17 +43,6 @@ def _fetcher(module: fx.GraphModule, example: Any) -> Callable[..., Any]:
     outer.output(fx.node.map_arg(call.args[1:], copies.__getitem__))
     operands = fx.GraphModule(module, outer).forward
     return lambda *inputs: [types.SimpleNamespace(graph=graph, given=operands(*inputs))] * count
-
-
-def owner_of(step: Any) -> Any:
-    """What lasts from call to call, where the step is made anew for each."""
-    if isinstance(step, functools.partial):
-        return (
-            step.args[0]
-            if step.args and isinstance(step.args[0], torch.nn.Module)
-            else owner_of(step.func)
-        )
-    return step.__self__ if isinstance(step, types.MethodType) else step
 
 
 def _circumstances(thing: Any, depth: int = 3) -> Any:
@@ -86,7 +70,7 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _example(tree: Any, leading: tuple[int, ...]) -> Any:
-    """Guards on the caller's own tensors would see their length, their strides and their aliasing."""
+    """Guards on the caller's own tensors would see their length, strides and aliasing."""
     with torch.inference_mode(False):
         made = [
             torch.zeros((), dtype=t.dtype, device=t.device).expand(
@@ -152,10 +136,8 @@ class _Captures:
                     if len(self._failures) >= _MOST_SHAPES:
                         self._failures.clear()
                     self._failures[key] = _explain_failure(error)
-            reason, raised = self._failures[key]
-        problem = TracingError(reason)
-        problem.raised = raised
-        raise problem
+            reason, uncertain = self._failures[key]
+        raise NotNativeError(reason, uncertain=uncertain)
 
     def _trace_anew(self, step: Any, examples: Any) -> Any:
         if self._graphs >= _MOST_GRAPHS:
@@ -186,7 +168,9 @@ def _explain_failure(error: BaseException) -> tuple[str, bool]:
     while cause := chain[-1].__cause__:
         chain.append(cause)
     text = "\n".join(map(str, reversed(chain)))
-    frames = next((e.real_stack for e in reversed(chain) if getattr(e, "real_stack", None)), [])  # type: ignore[attr-defined]
+    frames: Any = next(
+        (e.real_stack for e in reversed(chain) if getattr(e, "real_stack", None)), []
+    )  # type: ignore[attr-defined]
     line = users_line([(frame.filename, frame.lineno) for frame in frames])
     plain = next((reason for words, reason in _PLAIN_REASONS.items() if words in text), None)
     lines = [line.strip() for line in text.splitlines() if line.strip()] or [type(error).__name__]

@@ -1,7 +1,7 @@
 """A scan inside a compiled graph.
 
 Dynamo traces the step as the body of `whole_scan`, which refuses side effects and lifts what the
-step closes over. The compiler then sees two opaque operators, which plan at the sizes that they get.
+step closes over. The compiler then sees two opaque operators, which plan at their real sizes.
 """
 
 from __future__ import annotations  # Dynamo cannot evaluate those of inner functions
@@ -52,7 +52,7 @@ def traced_scan(
     return whole_scan(body)
 
 
-class _WholeScan(private.higher_order_base()):  # type: ignore[misc]
+class _WholeScan(private.for_scan("BaseHOP")):  # type: ignore[misc]
     @torch.compiler.disable
     def __call__(self, body: Any, *given: Any) -> Any:
         if not isinstance(body, fx.GraphModule):
@@ -61,7 +61,7 @@ class _WholeScan(private.higher_order_base()):  # type: ignore[misc]
             body.step_graph = StepGraph(body)  # type: ignore[assignment]
         graph: Any = body.step_graph
         tensors = [operand for operand in given if isinstance(operand, Tensor)]
-        if not any(map(private.is_fake, tensors)):
+        if not any(map(private.for_scan("is_fake"), tensors)):
             return graph.in_returned_order(_run(graph, given))
         is_tensor = tuple(isinstance(operand, Tensor) for operand in given)
         call = _Call(
@@ -170,7 +170,7 @@ def _edge(result: Tensor) -> Any:
 def _backward(ticket: Tensor, grads: Sequence[Tensor | None], like: Tensors) -> list[Tensor]:
     if (number := int(ticket)) not in _reserves:
         raise RuntimeError(
-            "scan: its reserve is gone. Under torch.compile, saved tensors cannot be moved by hooks."
+            "scan: its reserve is gone. Under torch.compile, hooks must not copy saved tensors."
         )
     edges, inputs = _reserves[number]
     used = [(e, g) for e, g in zip(edges, grads, strict=True) if e is not None and g is not None]

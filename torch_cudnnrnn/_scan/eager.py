@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .capture import TracingError, capture, owner_of
+from .capture import capture
 from .errors import NotNativeError
-from .fallback import refusal, warn_once
+from .fallback import python_scan
 from .function import are_plain, is_watched, prepare, run_plan
-from .loop import Flattened, Tensors, run_loop
-from .masks import Masks, masked, with_masks
+from .loop import Tensors
+from .masks import Masks, with_masks
 from .trees import leaves, rebuild
 
 
@@ -35,16 +35,7 @@ def eager_scan(
             return results[: len(states)], rebuild(y, iter(results[len(states) :]))
     except NotNativeError as found:
         problem = found
-    # If the step or its input is at fault, the loop raises the better error.
-    if strict and problem and not (isinstance(problem, TracingError) and problem.raised):
-        raise refusal(problem)
-    flattened = Flattened(step, init, xs)
-    results = run_loop(masked(flattened, masks), states, inputs, reverse)
-    if problem and strict:
-        raise refusal(problem)
-    if problem:
-        warn_once(owner_of(step), problem)
-    return results[: len(states)], rebuild(flattened.y, iter(results[len(states) :]))
+    return python_scan(step, init, xs, lengths, resets, reverse, strict, problem)
 
 
 def find_plan(

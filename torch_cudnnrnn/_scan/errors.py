@@ -12,7 +12,9 @@ _LIBRARIES = tuple(
 
 
 class NotNativeError(RuntimeError):
-    def __init__(self, reason: str, line: str = "") -> None:
+    def __init__(self, reason: str, line: str = "", *, uncertain: bool = False) -> None:
+        """`uncertain` if the step or its input may be at fault, which the loop then shows."""
+        self.uncertain = uncertain
         super().__init__(f"{reason}, at {line}" if line else reason)
 
 

@@ -25,7 +25,7 @@ def explain_scan(step: Any, init: Any, xs: Any) -> str:
     try:
         planned = find_plan(step, init, xs, states, inputs, Masks(False, False), retry=True)
     except NotNativeError as problem:
-        if getattr(problem, "raised", False):
+        if problem.uncertain:
             call_step(step, init, init, rebuild(xs, (x[0] for x in inputs)))
         return f"Not native: {problem}.\nThe step runs as a Python loop."
     if not planned:

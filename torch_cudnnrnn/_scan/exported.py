@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.private import torch_scan
-from .loop import Flattened, Tensors, call_step, run_loop
+from .._core import private
+from .fallback import python_scan
+from .loop import Tensors, call_step
 from .masks import Masks, masked, with_masks
 from .trees import leaves, rebuild
+
+_torch_scan = private.for_scan("scan")
 
 
 def _fresh(tensor: Tensor) -> Tensor:
@@ -24,11 +27,8 @@ def exported_scan(
     """The leaves of the final state, and the outputs."""
     states, masks = leaves("init", init), Masks(lengths is not None, resets is not None)
     inputs = with_masks(leaves("xs", xs), lengths, resets, reverse)
-    scan = torch_scan()
-    if scan is None or not states:
-        flattened = Flattened(step, init, xs)
-        results = run_loop(masked(flattened, masks), states, inputs, reverse)
-        return results[: len(states)], rebuild(flattened.y, iter(results[len(states) :]))
+    if not states:
+        return python_scan(step, init, xs, lengths, resets, reverse)
 
     def flat_step(states: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
         new, y = call_step(step, init, rebuild(init, iter(states)), rebuild(xs, iter(x)))
@@ -36,12 +36,15 @@ def exported_scan(
 
     def body(states: Tensors, x: Tensors) -> Any:
         new, ys = masked(flat_step, masks)(states, x)
-        return [_fresh(t) for t in new], [_fresh(y) for y in ys or new[:1]]
+        # Autocast may have narrowed a state.
+        return [_fresh(t.to(old.dtype)) for t, old in zip(new, states, strict=True)], [
+            _fresh(y) for y in ys or new[:1]
+        ]
 
     # Only for the structure of y.
     y = call_step(
         step, init, rebuild(init, iter(states)), rebuild(xs, iter([x[0] for x in inputs]))
     )[1]
     given = [x.flip(0) if reverse else _fresh(x) for x in inputs]
-    finals, ys = scan(body, [_fresh(state) for state in states], given)
+    finals, ys = _torch_scan(body, [_fresh(state) for state in states], given)
     return list(finals), rebuild(y, iter([y.flip(0) if reverse else y for y in ys]))

@@ -15,7 +15,6 @@ from .._reference.gradients import pull_back
 from .errors import NotNativeError
 from .loop import Tensors, run_loop
 from .masks import Masks, masked
-from .native.placement import InexactError
 from .noise import Replay
 from .plan import Plan, planning
 from .record import record
@@ -52,7 +51,7 @@ def are_plain(tensors: Tensors) -> bool:
 
 
 def is_watched(tensors: Tensors) -> bool:
-    """By anything but autocast and reverse-mode autograd. It must then see the loop's operations."""
+    """By anything but autocast and reverse-mode autograd, which must then see the real loop."""
     return bool(
         not are_plain(tensors)
         or private.dispatch_modes()
@@ -128,6 +127,8 @@ def _make_plan(setting: Setting, inputs: Tensors, needs: Sequence[bool], native:
         plan = Plan(recording, needs, native)
     except NotNativeError as problem:
         return str(problem)
+    except Exception as error:  # it may lie in this call's data, so it is not remembered
+        raise NotNativeError(f"a trial step raised {error!r}", uncertain=True) from error
     return None if not native and plan.launches_more_than_the_loop() else plan
 
 
@@ -172,7 +173,7 @@ class _Scan(torch.autograd.Function):
         inputs, reserve = saved[: len(needs)], saved[len(needs) :]
         found = None
         if not torch.is_grad_enabled() and _are_plain(grads):
-            with contextlib.suppress(InexactError), private.no_autocast():
+            with contextlib.suppress(NotNativeError), private.no_autocast():
                 found = plan.backward(tuple([grad is not None for grad in grads])).run(
                     plan.known_to_backward(inputs, reserve),
                     grads,

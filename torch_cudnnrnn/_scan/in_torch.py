@@ -53,7 +53,7 @@ class AllSteps:
         if not self._wanted:
             return
         streams = [values[node] for node in self._streams]
-        found = None
+        found: Any = None
         if self._mapped:
             # Some rules refuse some arguments. A true error comes again below.
             with contextlib.suppress(RuntimeError):

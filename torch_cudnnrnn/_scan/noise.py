@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.native import ops
-from .._core.private import DispatchMode
+from .._core.private import for_scan
 from .graph import is_random, name_of
 
 
@@ -64,7 +64,7 @@ def from_draws(op: Any, args: Any, kwargs: Any, draw: Callable[[Draw], Tensor]) 
     return NotImplemented
 
 
-class Replay(DispatchMode):  # type: ignore[misc,valid-type]
+class Replay(for_scan("TorchDispatchMode") or object):  # type: ignore[misc,valid-type]
     """Gives a step the random numbers that it had before, in the order in which it asks."""
 
     def __init__(self, numbers: Iterator[Tensor]) -> None:

@@ -80,7 +80,7 @@ class Plan:
             self.backward(tuple(self.differentiable))
 
     def _find_differentiable(self, needs: Sequence[bool]) -> None:
-        """A state needs a gradient from the step at which it first depends on something that does."""
+        """A state needs a gradient once it depends on something that does."""
         reach = self.recording.reach
         self._needs, self._live = needs, {i for i, need in enumerate(needs) if need}
         for _ in self._states:

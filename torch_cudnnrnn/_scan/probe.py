@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import weakref
 from typing import Any
 
@@ -15,7 +16,12 @@ _known: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
 @torch.compiler.assume_constant_result
 def takes_back(cell: Any, structures: Any, *tensors: torch.Tensor) -> bool:
-    """`structures` are those of the cell's other arguments and of the pair, around the `tensors`."""
+    """`structures` are those of the cell's other arguments and of the pair, around the `tensors`.
+
+    Dynamo in torch 2.11 cannot pass a module as a constant, so it passes the id.
+    """
+    if isinstance(cell, int):
+        cell = next(found for found in gc.get_objects() if id(found) == cell)
     with contextlib.suppress(TypeError, KeyError):
         return _known[cell]
     arguments, pair = rebuild(structures, iter(tensors))

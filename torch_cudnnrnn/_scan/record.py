@@ -24,7 +24,7 @@ StepMaker = Callable[[Tensors, Callable[[str, Any], None]], FlatStep]
 
 @dataclass
 class Recording:
-    """The inputs are the states, the xs and the fixed tensors; the outputs the new states and ys."""
+    """Its inputs are the states, xs and fixed tensors; its outputs the new states and ys."""
 
     inputs: list[Node]
     outputs: list[Node]
@@ -86,7 +86,8 @@ def _trace(
     cotangent_nodes = {i: tracer.add_input("cotangent", t, True) for i, t in cotangents.items()}
     wanted = {i: tensor for i, tensor in enumerate(tensors) if tensor.requires_grad}
     reach = [_reached(output, wanted) for output in outputs]
-    random, found = list(tracer.random), ()
+    random = list(tracer.random)
+    found: Sequence[Tensor | None] = ()
     if cotangents:
         with tracer, private.no_autocast():
             found = torch.autograd.grad(

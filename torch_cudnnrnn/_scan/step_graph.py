@@ -93,6 +93,18 @@ def _keep_custom_gradients_differentiable(module: fx.GraphModule) -> None:
             backward.recompile()
 
 
+def _without_idle_sizes(nodes: list[fx.Node]) -> list[fx.Node]:
+    """Checking shapes leaves arithmetic on sizes behind, which makes operands of its tensors."""
+    idle: set[fx.Node] = set()
+    for node in reversed(nodes):
+        is_size = node.target in ("size", operator.getitem) or isinstance(
+            node.meta.get("example_value"), (torch.SymInt, torch.SymBool, bool, int)
+        )
+        if is_size and idle.issuperset(node.users):
+            idle.add(node)
+    return [node for node in nodes if node not in idle]
+
+
 class StepGraph:
     def __init__(self, module: fx.GraphModule) -> None:
         _keep_custom_gradients_differentiable(module)
@@ -100,7 +112,9 @@ class StepGraph:
         nodes = list(module.graph.nodes)
         self._enter = next(node for node in nodes if node.target is enter)
         self._leave = next(node for node in reversed(nodes) if node.target is leave)
-        self._body = [n for n in nodes[: nodes.index(self._leave)] if n.op != "placeholder"]
+        self._body = _without_idle_sizes(
+            [n for n in nodes[: nodes.index(self._leave)] if n.op != "placeholder"]
+        )
         self._lines = {node: _line_of(node) for node in self._body}
         self._placeholders = [node for node in nodes if node.op == "placeholder"]
         self._returned = nodes[-1].args[0]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.private import decomposition_of
+from .._core.private import for_scan
 from .errors import NotNativeError
 from .graph import VIEWS, Node, ancestors, aten, full, is_random, map_nodes, name_of
 from .native.operations import RULES
@@ -152,7 +152,7 @@ class TidyTracer(Tracer):
         return result
 
     def _reshape(self, op: Any, args: Any) -> Any:
-        """Unlike a view, it asks nothing of the strides, which differ when all steps run at once."""
+        """Unlike a view, it asks nothing of the strides, which differ for all steps at once."""
         tensor, name = args[0], name_of(op)
         shape = op(*args).shape if name.endswith("squeeze") else args[1]
         result, node = tensor.reshape(shape), self.node_of(tensor)
@@ -210,7 +210,7 @@ class TidyTracer(Tracer):
     def _decompose(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Torch's own decomposition, if the interpreter can run all that it leads to."""
         given = Node(op, *self.as_nodes(args, kwargs))
-        if not given.varying or (decomposition := decomposition_of(op)) is None:
+        if not given.varying or (decomposition := for_scan("decomposition_table").get(op)) is None:
             return NotImplemented
         try:
             result = decomposition(*args, **kwargs)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.private import DispatchMode, storage_identity, written_arguments
+from .._core.private import for_scan, storage_identity, written_arguments
 from .errors import NotNativeError
 from .graph import Node, aten, is_random, map_nodes, name_of
 from .noise import Draw, forked_generator, from_draws
@@ -21,7 +21,7 @@ def _place(tensor: Tensor) -> Any:
     return storage_identity(tensor), layout
 
 
-class Tracer(DispatchMode):  # type: ignore[misc,valid-type]
+class Tracer(for_scan("TorchDispatchMode")):  # type: ignore[misc,valid-type]
     def __init__(self) -> None:
         super().__init__()
         self.line = ""

@@ -1,4 +1,4 @@
-"""Orders a builder's instructions, gives them memory, and writes them as csrc/cpu/scan reads them."""
+"""Orders a builder's instructions, gives them memory, and writes them for csrc/cpu/scan."""
 
 import functools
 from collections import defaultdict

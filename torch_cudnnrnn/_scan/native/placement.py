@@ -20,10 +20,6 @@ from .values import Axis, UnsupportedError
 _MOST_WEIGHTS = 1 << 21
 
 
-class InexactError(NotNativeError):
-    """Found while running."""
-
-
 class NativeLoop:
     """The part of a loop that is one call of the interpreter."""
 
@@ -138,7 +134,7 @@ class NativeLoop:
             node = buffer.owner
             if node is INEXACT:
                 if result.item():
-                    raise InexactError(f"an integer grew beyond what {self.dtype} holds exactly")
+                    raise NotNativeError(f"an integer grew beyond what {self.dtype} holds exactly")
             else:
                 found = result if node.dtype is self.dtype else result.to(node.dtype)
                 (states if buffer.kind is Kind.STATE else values)[node] = found
