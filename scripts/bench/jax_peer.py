@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 from jax import numpy as jnp
 
@@ -32,7 +33,8 @@ def layer_norm_lstm_runner(case: Case, mode: str) -> Run:
     shape = (*case.xs.shape[:2], case.init[0].shape[1])
     grad = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     given = jax.tree.map(
-        lambda t: jnp.asarray(t.detach().numpy()), (case.learned, case.init, case.xs, grad)
+        lambda t: jax.device_put(t.detach().numpy(), jax.devices("cpu")[0]),
+        (case.learned, case.init, case.xs, grad),
     )
 
     @jax.jit
@@ -41,4 +43,4 @@ def layer_norm_lstm_runner(case: Case, mode: str) -> Run:
             return [_outputs(weights, init, xs)]
         return jax.vjp(lambda weights: _outputs(weights, init, xs), weights)[1](grad)[0]
 
-    return lambda: jax.block_until_ready(compute(*given))
+    return lambda: [np.asarray(result) for result in compute(*given)]

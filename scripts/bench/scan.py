@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -108,6 +109,7 @@ def _report_built_in(threads: int, rounds: int) -> None:
 def _report_jax(threads: int, rounds: int) -> None:
     from .jax_peer import layer_norm_lstm_runner
 
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     heading("Layer-norm LSTM against jax.lax.scan under jit", "T, B, I, H", *_MODES)
     ratios = []
     for sizes in _JAX_SHAPES:

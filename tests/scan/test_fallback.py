@@ -1,10 +1,12 @@
 """Steps that take the loop, and calls that are refused."""
 
 import collections
+import functools
 import inspect
 import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from scan_oracle import check, learn, loop
@@ -30,7 +32,15 @@ def in_place(h, x):
     return h + x.detach().clamp_(max=10), h
 
 
+def clips_its_gradient(h, x):
+    if h.requires_grad:
+        h.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+    h = h * x
+    return h, h
+
+
 NOT_NATIVE = {
+    "uses torch.func": lambda h, x: (h - torch.func.grad(lambda q: q.sin().sum())(h) + x, h),
     "mixes the sequences": lambda h, x: (h - h.mean(0) + x, h),
     "mm mixes the sequences": lambda h, x: (h @ h.t() @ x / 9, h),
     "the new state mixes": lambda h, x: (h.t() + x, h),
@@ -200,3 +210,20 @@ def test_explain_sorts_the_work():
         "inside the loop: addmm, tanh",
         "after the loop: addmm, log_softmax",
     ]
+
+
+def test_a_hook_on_the_state():
+    xs = learn(4, 3, 4)
+    with pytest.warns(UserWarning, match="it uses requires_grad"):
+        check(clips_its_gradient, torch.ones(3, 4), xs, strict=False)
+
+
+def test_a_cached_tensor_and_numpys_generator():
+    @functools.lru_cache
+    def mask():
+        return torch.rand(3, 4)
+
+    with pytest.warns(UserWarning, match="mask keeps a tensor in a cache"):
+        check(lambda h, x: (h, x * mask()), H, XS + 1, strict=False)
+    with pytest.raises(RuntimeError, match="NumPy's generator"):
+        cr.scan(lambda h, x: (h, torch.from_numpy(np.random.randn(3))), H, XS, strict=True)

@@ -153,3 +153,23 @@ def test_grad_modes_in_turn():
     for mode in torch.inference_mode, torch.enable_grad, torch.no_grad, torch.enable_grad:
         with mode():
             check(cell, init, xs, cell.parameters())
+
+
+def test_a_method_of_a_plain_class(monkeypatch):
+    class Helper:
+        def mix(self, h, x):
+            return h + self.scaled(x)
+
+        @staticmethod
+        def scaled(x):
+            return 2 * x
+
+    helper, init, xs = Helper(), learn(3, 4), learn(5, 3, 4)
+    for change in (
+        lambda: None,
+        lambda: monkeypatch.setattr(Helper, "scaled", staticmethod(lambda x: 3 * x)),
+        lambda: monkeypatch.setattr(Helper.mix, "__code__", (lambda self, h, x: h * x).__code__),
+        lambda: monkeypatch.setattr(Helper, "mix", lambda self, h, x: h - x),
+    ):
+        change()
+        check(lambda h, x: (helper.mix(h, x), h), init, xs)

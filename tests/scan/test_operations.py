@@ -43,6 +43,15 @@ PAIRS = [
     lambda a, b: torch.add(a, b, alpha=3),
     lambda a, b: torch.rsub(a, b, alpha=3),
 ]
+
+
+def edited(a):
+    a[a > 0.3] = 0.3
+    a[:, 0] += 2 * a[:, -1]
+    a.diagonal(0, 1, 2).mul_(2)
+    return a
+
+
 ALONG = {
     "sums": [
         lambda a: a.sum((1, 2)),
@@ -71,7 +80,7 @@ ALONG = {
     ],
     "layers": [
         lambda a: F.glu(a, 1),
-        lambda a: F.group_norm(a, 2),
+        lambda a: F.group_norm(a, 2, a.new_tensor([1, 2, 3, 4]), a.new_ones(4)),
         lambda a: F.prelu(a, a.new_full((4,), 0.2)),
         lambda a: F.rms_norm(a, (4, 5)),
         lambda a: F.batch_norm(a, a.new_zeros(4), a.new_ones(4)),
@@ -83,9 +92,11 @@ ALONG = {
         lambda a: F.pad(a, (1, -2, 0, 1), value=0.5),
         lambda a: a.repeat(1, 2, 3),
         lambda a: a.repeat_interleave(2, dim=2),
-        lambda a: a.diagonal(1, 1, 2),
+        lambda a: a[..., 1:].diagonal(1, 1, 2),
         lambda a: torch.diag_embed(a[:, 0]),
         lambda a: a.tril(),
+        lambda a: edited(a[..., :4] * 1),
+        lambda a: edited(a[:, :1, :1] * 1),
         lambda a: a.movedim(0, 2).sin().movedim(2, 0),
         lambda a: torch.stack(a.split([2, 0, 2], 1)[::2], -1),
         lambda a: torch.cat([a[:, :0], a], 1)[:, ::3, 1::2],
@@ -96,19 +107,14 @@ ALONG = {
 
 
 def on_the_cycle(functions, *arguments):
-    """Each result feeds a state, so none can be left to torch."""
+    """Each result feeds the state, and so does its gradient, so none can be left to torch."""
 
     def step(state, x):
-        given = [a + state[0].view(-1, *[1] * (a.dim() - 1)) for a in x]
+        given = [a + 0.01 * state.tanh().view(-1, *[1] * (a.dim() - 1)) for a in x]
         results = [function(*given) for function in functions]
-        seen = sum((r != r).reshape(len(r), -1).sum(1) for r in results)
-        return (
-            seen * 0.0,
-            sum(r.reshape(len(r), -1)[:, 0] for r in results).to(state[1].dtype),
-        ), results
+        return sum(r.reshape(len(r), -1)[:, 0].to(state.dtype).sin() for r in results), results
 
-    start = arguments[0].new_zeros(arguments[0].shape[1])
-    return step, (start, start), arguments
+    return step, arguments[0].new_zeros(arguments[0].shape[1]), arguments
 
 
 @pytest.mark.parametrize("group", ANY_NUMBER)
@@ -117,7 +123,7 @@ def test_functions(group):
 
 
 def test_functions_with_a_domain():
-    check(*on_the_cycle(IN_DOMAIN, torch.rand(3, 2, 11).requires_grad_()))
+    check(*on_the_cycle(IN_DOMAIN, (0.1 + 0.8 * torch.rand(3, 2, 11)).requires_grad_()))
 
 
 def test_functions_of_two():
@@ -286,3 +292,23 @@ def test_an_index_out_of_range_raises():
     cr.scan(step, torch.zeros(2, 3), torch.tensor([[0, 1], [2, 3]]), strict=True)
     with pytest.raises(IndexError):
         cr.scan(step, torch.zeros(2, 3), torch.tensor([[0, 1], [2, 4]]), strict=True)
+
+
+def test_float64_is_never_narrowed():
+    times = (1.7e9 + torch.arange(4.0))[:, None].expand(4, 2)
+    end = torch.full((2,), 1.7e9 + 1.5)
+    check(lambda h, t: (h + (t < end), None), torch.zeros(2).float(), times)
+    bias = learn(3)
+    ys = cr.scan(lambda h, x: (h + x, x + bias), torch.zeros(2, 3), torch.ones(5, 2, 3))[1]
+    (grad,) = torch.autograd.grad(ys, bias, torch.full_like(ys, 1e-60))
+    assert torch.allclose(grad, torch.full((3,), 1e-59), rtol=1e-12, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_comparison_rounds_its_number(dtype):
+    bound = torch.tensor(0.7)
+
+    def step(count, x):
+        return count + (x > 0.1) + 2 * (x == 0.1) + 4 * (x >= bound), None
+
+    check(step, torch.zeros(2), torch.tensor([[0.1, 0.7]] * 3).to(dtype))

@@ -34,7 +34,7 @@ def programs():
         plan = find_plan(
             step, init, xs, tensors_in(init), tensors_in(xs), Masks(False, False), True
         )[1]
-        for staged in plan.forward, plan.backward(tuple(plan.differentiable)).staged:
+        for staged in plan.loops:
             found.append(staged.inner.program.words.tolist())
     assert [words[1] for words in found] == [0, 0, 1, 1, 0, 0]  # along and across the rows
     return found

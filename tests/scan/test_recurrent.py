@@ -156,3 +156,17 @@ def test_compile_and_export(make, fresh_compiler):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("batch", [2, 3])
+def test_results_that_could_be_read_either_way(batch):
+    def output_and_state(x, state):
+        h = x if state is None else x + state[0]
+        return 2 * h, (h,)
+
+    def pair(x, state):
+        return (x, x) if state is None else (x + state[0], x + state[1])
+
+    xs = torch.randn(4, batch, 3)
+    assert_same(cr.Recurrent(output_and_state)(xs)[0], 2 * xs.cumsum(0))
+    assert_same(cr.Recurrent(pair)(xs)[0], xs.cumsum(0))

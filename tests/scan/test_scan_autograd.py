@@ -267,3 +267,47 @@ def test_on_a_gpu(gpu):
     for case in cases:
         check(*case)
         check(*case, **options)
+
+
+class Penalised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad + 0.1 * ctx.saved_tensors[0].sign()
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("steps", [1, 2, 5])
+def test_updates_that_nothing_uses_are_not_differentiated(steps, reverse):
+    weight, init, xs = (
+        torch.rand(4).requires_grad_(),
+        (learn(3, 4), learn(3, 4)),
+        torch.rand(steps, 3, 4),
+    )
+    xs[0 if reverse else -1] = 0
+
+    def step(state, x):
+        return (Penalised.apply(state[1] + (weight * x).sqrt()), (weight * x).sqrt()), state[
+            0
+        ] * weight
+
+    learned = [weight, *init, xs.requires_grad_()]
+    results = [scan(step, init, xs, reverse=reverse)[1] for scan in (native, loop)]
+    assert_same(*[outcome(ys, learned)[2] for ys in results])
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_padding_does_not_run_on_the_final_state(reverse):
+    weight, init = torch.ones(3, requires_grad=True), torch.tensor([[5.0] * 3, [1.0] * 3])
+
+    def step(h, x):
+        return h - x * weight, (h * weight).log()
+
+    xs = torch.full((4, 2, 3), 0.5)
+    found = native(step, init, xs, lengths=[4, 2], reverse=reverse)[1].sum()
+    alone = sum(loop(step, init[b, None], xs[:n, b, None])[1].sum() for b, n in enumerate([4, 2]))
+    assert_same(*[torch.autograd.grad(loss, weight) for loss in (found, alone)])

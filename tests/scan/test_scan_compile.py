@@ -13,6 +13,7 @@ from cases import assert_same
 from scan_oracle import learn, loop, outcome, tensors_in
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import torch_cudnnrnn as cr
 from torch_cudnnrnn._scan import compiled
@@ -167,3 +168,25 @@ def test_onnx(masked):
     }
     found = [torch.from_numpy(array) for array in session.run(None, feed)]
     assert_same(found, tensors_in(Smooth(loop, masked)(*given)), 1e-5)
+
+
+def test_a_checkpoint_inside_the_graph():
+    layer, xs = cr.Recurrent(nn.GRUCell(4, 3)), learn(5, 2, 4)
+
+    def run(xs):
+        return checkpoint(layer, xs, use_reentrant=False)[0].sin()
+
+    found = torch.compile(run, fullgraph=True, backend="aot_eager")(xs)
+    assert_same(outcome(found, [xs]), outcome(run(xs), [xs]))
+
+
+def test_a_hidden_write_is_refused():
+    mean, variance = torch.zeros(4), torch.ones(4)
+
+    def run(xs):
+        return cr.scan(
+            lambda h, x: (F.batch_norm(h + x, mean, variance, training=True), h), xs[0], xs
+        )
+
+    with pytest.raises(RuntimeError, match="would be lost"):
+        torch.compile(run, backend="aot_eager")(learn(5, 3, 4))

@@ -126,6 +126,8 @@ _FOR_SCAN = {
     "config": "_dynamo",
     "BaseHOPVariable": "_dynamo.variables.higher_order_ops",
     "_hop_name_to_variable_class": "_dynamo.variables.higher_order_ops",
+    "TracingContext": "_guards",
+    "_top_saved_tensors_default_hooks": "_C._autograd",
     "TorchDispatchMode": "utils._python_dispatch",
     "_force_original_view_tracking": "autograd",
     "_has_any_global_hook": "nn.modules.module",
@@ -166,7 +168,11 @@ def lacking_for_scan() -> str:
         f"torch.{module}.{name}" for name, module in _FOR_SCAN.items() if for_scan(name) is None
     ]
     lacking += [name for name in _CAREFUL_TRACING if not hasattr(for_scan("config"), name)]
-    owned = (torch.UntypedStorage, "_cdata"), (torch.ops.aten.add.Tensor, "_schema")
+    owned = (
+        (torch.UntypedStorage, "_cdata"),
+        (torch.ops.aten.add.Tensor, "_schema"),
+        (for_scan("TracingContext"), "get_traced_code"),
+    )
     return ", ".join(lacking + [name for owner, name in owned if not hasattr(owner, name)])
 
 
@@ -205,6 +211,15 @@ def has_vmap_rule(op: Any) -> bool:
 
 def careful_tracing() -> Any:
     return for_scan("config").patch(_CAREFUL_TRACING)
+
+
+def traced_code() -> list[Any]:
+    """The code objects that Dynamo has followed in this compilation."""
+    return list(for_scan("TracingContext").get_traced_code())
+
+
+def has_saved_tensor_hooks() -> bool:
+    return for_scan("_top_saved_tensors_default_hooks")(True) is not None
 
 
 def only_compiled_code(function: Callable[..., Any]) -> Any:

@@ -95,9 +95,11 @@ for _schema in _IN_GRAPHS:
 for _schema in _INTERNAL:
     library.define(_schema)
 # A scan in a compiled graph. `call` stands for a step that this process traced, so these two are
-# never stored. Forward returns the final states, the outputs and a ticket for the reserve.
+# never stored. Forward returns the final states, the outputs and a ticket for the reserve. A
+# checkpoint finds the device whose generator it must rewind only in a tensor outside a list.
 library.define(
-    "scan_forward(int call, Tensor[] tensors, SymInt[] sizes, bool[] needs) -> Tensor[]",
+    "scan_forward(Tensor first, int call, Tensor[] tensors, SymInt[] sizes, bool[] needs)"
+    " -> Tensor[]",
     tags=(torch.Tag.cudagraph_unsafe, torch.Tag.nondeterministic_seeded),
 )
 library.define(

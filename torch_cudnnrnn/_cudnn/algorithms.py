@@ -23,7 +23,8 @@ STANDARD = CODES["standard"]
 _MOST_WINNERS = 1024
 _TIMED_RUNS = 3
 _TRIAL_STEPS = 8
-_MOST_DIFFERENCE = 0.2  # relative; bfloat16's rounding can flip a relu, and a fault gives about 1
+# Relative. The smallest fault seen gave 0.09, but rounding can flip a relu or blur bfloat16 as much.
+_MOST_DIFFERENCE, _MOST_COARSE_DIFFERENCE = 0.02, 0.2
 _agreeing: set[Any] = set()
 _winners: OrderedDict[Any, int] = OrderedDict()
 _tuning = threading.Lock()  # two threads timing at once would spoil each other's figures
@@ -124,7 +125,8 @@ def _agrees_with_standard(call: Call, code: int, math_type: int, training: bool)
     trial = _trial_call(call)
     pairs = zip(*(_run(trial, c, math_type, training) for c in (code, STANDARD)), strict=True)
     errors = [(a.double() - b.double()).norm() / b.double().norm() for a, b in pairs]
-    if not torch.stack(errors).max() <= _MOST_DIFFERENCE:
+    coarse = x.dtype == torch.bfloat16 or call.cell == "rnn_relu"
+    if not torch.stack(errors).max() <= (_MOST_COARSE_DIFFERENCE if coarse else _MOST_DIFFERENCE):
         return False
     if len(_agreeing) >= _MOST_WINNERS:
         _agreeing.clear()

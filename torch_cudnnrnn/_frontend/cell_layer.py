@@ -58,7 +58,7 @@ def _from_nothing(
     """The cell makes its own first state, so each sequence's first step runs in Python."""
     inputs = leaves("input", arguments)
     count, steps = len(inputs), inputs[0].shape[0]
-    inputs = with_masks(inputs, lengths, resets, reverse)
+    inputs = with_masks([], inputs, lengths, resets, reverse)
     lengths = None if lengths is None else lengths.to(inputs[0].device, torch.int64)
     if reverse:
         inputs = [_flipped(x, lengths) for x in inputs]
@@ -102,7 +102,7 @@ def _first_step(cell: Any, arguments: Any, anew: Tensor | None) -> tuple[Any, An
 
 def _is_state(cell: Any, arguments: Any, pair: Any) -> bool:
     """(h, c) and (output, state) look alike. Only the cell knows which it takes back."""
-    if pair[0] is pair[1] or pair[0] is None:
+    if pair[0] is None:
         return False
     from .._scan.probe import takes_back
 

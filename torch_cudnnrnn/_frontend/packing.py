@@ -34,7 +34,7 @@ class Padded:
         check_shapes([], leaves("input", self.arguments), self.lengths, self.resets)
 
     def _take(self, arguments: Any, lengths: Any, resets: Any) -> None:
-        for x in leaves("input", arguments):
+        for x in leaves("input", arguments)[:1]:
             if x.dim() < 2:
                 raise ValueError(f"input: expected steps and a batch, got shape {list(x.shape)}")
         self.arguments = self.restore(arguments)
@@ -75,7 +75,7 @@ class Padded:
                 output,
             )
         return (
-            map_leaves("output", lambda y: y.transpose(0, 1), output)
+            map_leaves("output", lambda y: y.transpose(0, 1) if y.dim() > 1 else y, output)
             if self._batch_first
             else output
         )

@@ -12,11 +12,11 @@ from torch.compiler import is_dynamo_compiling
 
 from .._core import private
 from .compiled import traced_scan, whole_scan
-from .errors import NotNativeError, users_line
+from .errors import CHANGES_OUTSIDE, NotNativeError, users_line
 from .fallback import owner_of
 from .plan import planning
-from .record import undisturbed
 from .step_graph import Operands, StepGraph
+from .traced_code import Methods, inspect_code
 from .trees import leaves, rebuild, signature
 
 _MOST_GRAPHS = _MOST_SHAPES = 64
@@ -42,7 +42,10 @@ def _fetcher(module: fx.GraphModule, example: Any) -> Callable[..., Any]:
             copies[node] = outer.node_copy(node, copies.__getitem__)
     outer.output(fx.node.map_arg(call.args[1:], copies.__getitem__))
     operands = fx.GraphModule(module, outer).forward
-    return lambda *inputs: [types.SimpleNamespace(graph=graph, given=operands(*inputs))] * count
+    codes = private.traced_code()
+    return lambda *inputs: (
+        [types.SimpleNamespace(graph=graph, codes=codes, given=operands(*inputs))] * count
+    )
 
 
 def _circumstances(thing: Any, depth: int = 3) -> Any:
@@ -82,18 +85,6 @@ def _example(tree: Any, leading: tuple[int, ...]) -> Any:
     return rebuild(tree, (t.requires_grad_(grad and t.is_floating_point()) for t in made))
 
 
-def _methods_of(kinds: set[type]) -> dict[tuple[type, str], Any]:
-    """Of torch's own classes only `forward`, since they have hundreds."""
-    return {
-        (kind, name): method
-        for kind in kinds
-        for base in kind.__mro__
-        for name in vars(base)
-        if name == "forward" or not base.__module__.startswith(("torch.", "builtins"))
-        if isinstance(method := getattr(kind, name, None), types.FunctionType)
-    }
-
-
 class _Captures:
     """The graphs of one step's code."""
 
@@ -111,8 +102,7 @@ class _Captures:
         self._compile = torch.compile(function, backend=_fetcher, fullgraph=True)
         self._look_up = private.only_compiled_code(function)
         self._graphs = 0
-        # Dynamo has no guard against a method that is replaced in its class.
-        self._methods: dict[tuple[type, str], Any] = {}
+        self._methods = Methods()
 
     def fetch(self, step: Any, init: Any, xs: Any, retry: bool) -> Any:
         key = signature(init), signature(xs, 1), torch.is_grad_enabled()
@@ -120,10 +110,8 @@ class _Captures:
             if len(self._examples) >= _MOST_SHAPES:
                 self._examples = {}
             examples = self._examples[key] = _example(init, ()), _example(xs, (2,))
-        for (kind, name), method in self._methods.items():
-            if getattr(kind, name, None) is not method:
-                self._renew()
-                break
+        if self._methods.have_changed():
+            self._renew()
         found = self._look_up(step, *examples)
         if found is not None:
             return found
@@ -143,13 +131,15 @@ class _Captures:
         if self._graphs >= _MOST_GRAPHS:
             self._renew()
         self._graphs += 1
-        with private.careful_tracing(), undisturbed():
+        with private.careful_tracing():
             found = self._compile(step, *examples)
         if found is None:
             raise NotNativeError("Dynamo is switched off")
-        self._methods = self._methods | _methods_of(
-            {type(owner_of(step)), *found[0].graph.module_classes()}
-        )
+        graph = found[0].graph
+        try:
+            inspect_code(found[0].codes, graph.stack_traces(), self._methods)
+        except NotNativeError as problem:
+            graph.obstacle = str(problem)
         return found
 
 
@@ -159,7 +149,7 @@ _PLAIN_REASONS = {
     "side effect": "it changes something outside itself",
     "side-effect": "it changes something outside itself",
     "SideEffects": "it changes something outside itself",
-    "input mutation": "it changes a tensor from outside the step",
+    "input mutation": f"it {CHANGES_OUTSIDE}",
 }
 
 

@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._core import private
 from .._core.native import library, ops
-from .errors import NotNativeError
+from .errors import CHANGES_OUTSIDE, NotNativeError
 from .fallback import refusal, warn_once
 from .function import autocast_as, autocast_of, is_watched, prepare, run_plan
 from .loop import Tensors, call_step, run_loop
@@ -80,7 +80,7 @@ private.allow_aliased_operands(whole_scan.name())
 def _run(graph: StepGraph, given: Sequence[Any]) -> list[Tensor]:
     states, xs, lengths, resets, reverse, strict = graph.arguments(given)
     operands, masks = graph.operands(given), Masks(lengths is not None, resets is not None)
-    xs = with_masks(xs, lengths, resets, reverse)
+    xs = with_masks(states, xs, lengths, resets, reverse)
     if graph.draws_in_python:
         raise RuntimeError("scan: under torch.compile, a step cannot draw from Python's random")
     try:
@@ -89,6 +89,8 @@ def _run(graph: StepGraph, given: Sequence[Any]) -> list[Tensor]:
             if plan:
                 return run_plan(setting, plan, inputs, reverse)
     except NotNativeError as problem:
+        if CHANGES_OUTSIDE in str(problem):
+            raise RuntimeError(f"scan: under torch.compile this would be lost: {problem}") from None
         if strict:
             raise refusal(problem) from None
         warn_once(graph, problem)
@@ -118,7 +120,7 @@ class _Opaque(torch.autograd.Function):
     def forward(ctx: Any, call: int, sizes: Sequence[Any], *tensors: Tensor) -> Any:
         needs = list(ctx.needs_input_grad[2:])
         *results, ticket = ops.scan_forward(
-            call, tensors, sizes, needs if _calls[call].training else []
+            tensors[0], call, tensors, sizes, needs if _calls[call].training else []
         )
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(ticket, *itertools.compress(tensors, needs))
@@ -132,7 +134,7 @@ class _Opaque(torch.autograd.Function):
 
 
 def _forward(
-    number: int, tensors: Tensors, sizes: Sequence[int], needs: Sequence[bool]
+    first: Tensor, number: int, tensors: Tensors, sizes: Sequence[int], needs: Sequence[bool]
 ) -> list[Tensor]:
     call, ticket = _calls[number], next(_tickets)
     with (
@@ -188,7 +190,7 @@ def _backward(ticket: Tensor, grads: Sequence[Tensor | None], like: Tensors) -> 
 
 
 def _forward_shapes(
-    number: int, tensors: Tensors, sizes: Sequence[Any], needs: Any
+    first: Tensor, number: int, tensors: Tensors, sizes: Sequence[Any], needs: Any
 ) -> list[Tensor]:
     call = _calls[number]
     given = call.operands(tensors, sizes)

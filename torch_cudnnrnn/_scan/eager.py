@@ -26,7 +26,7 @@ def eager_scan(
 ) -> Any:
     """The leaves of the final state, and the outputs."""
     states, masks = leaves("init", init), Masks(lengths is not None, resets is not None)
-    inputs = with_masks(leaves("xs", xs), lengths, resets, reverse)
+    inputs = with_masks(states, leaves("xs", xs), lengths, resets, reverse)
     problem = None
     try:
         if planned := find_plan(step, init, xs, states, inputs, masks, strict):

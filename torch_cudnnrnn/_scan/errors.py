@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+CHANGES_OUTSIDE = "changes a tensor from outside the step"
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )

@@ -44,7 +44,7 @@ def explain_scan(step: Any, init: Any, xs: Any) -> str:
         *_rows(plan.forward, [draw.method[:-1] for draw in plan.recording.draws.values()]),
     ]
     if any(plan.differentiable):
-        lines += ["Backward", *_rows(plan.backward(tuple(plan.differentiable)).staged, [])]
+        lines += ["Backward", *_rows(plan.whole_backward.staged, [])]
         kept = sum(node.numel for node in plan.reserve if node.varying)
         lines.append(f"Backward keeps {kept} numbers for each step, beside the inputs.")
     return "\n".join(lines)

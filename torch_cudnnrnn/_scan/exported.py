@@ -26,7 +26,7 @@ def exported_scan(
 ) -> Any:
     """The leaves of the final state, and the outputs."""
     states, masks = leaves("init", init), Masks(lengths is not None, resets is not None)
-    inputs = with_masks(leaves("xs", xs), lengths, resets, reverse)
+    inputs = with_masks(states, leaves("xs", xs), lengths, resets, reverse)
     if not states:
         return python_scan(step, init, xs, lengths, resets, reverse)
 

@@ -32,7 +32,7 @@ def python_scan(
     if problem and strict and not problem.uncertain:
         raise refusal(problem)
     states, flattened = leaves("init", init), Flattened(step, init, xs)
-    inputs = with_masks(leaves("xs", xs), lengths, resets, reverse)
+    inputs = with_masks(states, leaves("xs", xs), lengths, resets, reverse)
     results = run_loop(
         masked(flattened, Masks(lengths is not None, resets is not None)), states, inputs, reverse
     )

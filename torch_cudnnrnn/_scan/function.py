@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .._core import private
 from .._core.tangents import has_tangent
 from .._reference.gradients import pull_back
+from .backward import run_backward
 from .errors import NotNativeError
 from .loop import Tensors, run_loop
 from .masks import Masks, masked
@@ -174,17 +175,19 @@ class _Scan(torch.autograd.Function):
         found = None
         if not torch.is_grad_enabled() and _are_plain(grads):
             with contextlib.suppress(NotNativeError), private.no_autocast():
-                found = plan.backward(tuple([grad is not None for grad in grads])).run(
+                given = {
+                    i: g for i, g in enumerate(grads) if g is not None and plan.differentiable[i]
+                }
+                values, steps = (
                     plan.known_to_backward(inputs, reserve),
-                    grads,
                     len(inputs[plan.state_count]),
-                    reverse,
                 )
+                found = run_backward(plan, values, given, steps, reverse)
         if found is None:
             found = _by_the_loop(
                 setting, inputs, reserve[: len(plan.random)], needs, grads, reverse
             )
-        return None, None, None, *[found.get(i) for i in range(len(needs))]
+        return None, None, None, *[found.get(i) if need else None for i, need in enumerate(needs)]
 
 
 def _are_plain(grads: Sequence[Tensor | None]) -> bool:

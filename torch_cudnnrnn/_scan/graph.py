@@ -126,3 +126,16 @@ def is_zero(value: Any) -> bool:
 def sliced(node: Node, dim: int, start: int, stop: int) -> Node:
     shape = (*node.shape[:dim], stop - start, *node.shape[dim + 1 :])
     return Node(aten.slice.Tensor, (node, dim, start, stop, 1), like=node, shape=shape)
+
+
+def _base(node: Node) -> Node:
+    return _base(node.args[0]) if node.name in VIEWS else node
+
+
+def sharing_memory(nodes: Sequence[Node], others: Collection[Node]) -> list[bool]:
+    """Which of them could lie in the memory of an earlier one, or of one of `others`."""
+    taken, found = {*others, *map(_base, others)}, []
+    for node in nodes:
+        found.append(node in taken or _base(node) in taken)
+        taken.add(_base(node))
+    return found

@@ -1,4 +1,4 @@
-"""Lengths and resets, as two more inputs of an ordinary step. Every path runs that same step."""
+"""Lengths and resets, as more inputs of an ordinary step. Every path runs that same step."""
 
 from __future__ import annotations  # Dynamo cannot evaluate those of inner functions
 
@@ -56,37 +56,54 @@ def check_lengths(lengths: Tensor, steps: int) -> None:
 
 
 def with_masks(
-    xs: Tensors, lengths: Tensor | None, resets: Tensor | None, reverse: bool
+    states: Tensors, xs: Tensors, lengths: Tensor | None, resets: Tensor | None, reverse: bool
 ) -> list[Tensor]:
-    """The inputs of `masked(step)`."""
+    """The inputs of `masked(step)`.
+
+    Padding repeats its sequence's first step, state and input. A step may make NaN of anything
+    else, even of zeros, and 0 * NaN would reach the weights' gradients.
+    """
     if lengths is None and resets is None:
         return list(xs)
     steps, device = xs[0].shape[0], xs[0].device
-    inputs, inside = list(xs), None
+    times = torch.arange(steps, device=device)[:, None]
+    anew = None if resets is None else resets.to(device) != 0
+    inputs = list(xs)
     if lengths is not None:
         check_lengths(lengths, steps)
         lengths = lengths.to(device, torch.int64)
-        inside = torch.arange(steps, device=device)[:, None] < lengths
-        inputs = [*[_with_harmless_padding(x, inside, lengths) for x in xs], inside]
-    if resets is not None:
-        anew = resets.to(device) != 0
-        anew = anew if inside is None else anew & inside
-        if reverse:
-            anew = anew.roll(-1, 0) & (torch.arange(steps, device=device)[:, None] < steps - 1)
-        inputs.append(anew)
+        inside = times < lengths
+        anew = None if anew is None else anew & inside
+        starts = [state.detach() for state in states]
+        if anew is not None and not reverse:
+            starts = [where_rows(~anew[0], state, None) for state in starts]
+        inputs = [
+            *[_with_harmless_padding(x, inside, lengths, reverse) for x in xs],
+            *[_for_empty_too(state, lengths).expand(steps, *state.shape) for state in starts],
+            inside,
+        ]
+    if anew is not None:
+        inputs.append(anew.roll(-1, 0) & (times < steps - 1) if reverse else anew)
     return inputs
 
 
-def _with_harmless_padding(x: Tensor, inside: Tensor, lengths: Tensor) -> Tensor:
-    """Padding gets a real input, since a step may make NaN even of zeros, and 0 * NaN would reach
-    the weights' gradients."""
+def _with_harmless_padding(x: Tensor, inside: Tensor, lengths: Tensor, reverse: bool) -> Tensor:
     if x.dim() == 1:
         return where_rows(inside.any(1), x, x[0].detach())
-    first = x[0].detach()
-    if x.shape[1]:
-        longest = first.index_select(0, lengths.argmax().reshape(1))
-        first = where_rows(inside[0], first, longest)
+    rows = torch.arange(x.shape[1], device=lengths.device)
+    first = _for_empty_too(
+        x.detach()[(lengths - 1).clamp(min=0), rows] if reverse else x[0].detach(), lengths
+    )
     return where_rows(inside, x, torch.where(inside[0].any(), first, first.new_zeros(())))
+
+
+def _for_empty_too(rows: Tensor, lengths: Tensor) -> Tensor:
+    """An empty sequence borrows the longest one's."""
+    if rows.shape[0] == 0:
+        return rows
+    return where_rows(
+        lengths > 0, rows, rows.index_select(0, lengths.argmax().reshape(1).to(rows.device))
+    )
 
 
 def where_rows(mask: Tensor, chosen: Tensor, other: Tensor | None) -> Tensor:
@@ -100,14 +117,15 @@ def masked(step: FlatStep, masks: Masks) -> FlatStep:
         return step
 
     def masked_step(states: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        own = len(inputs) - masks.padded - masks.resets
+        own = len(inputs) - masks.padded * (len(states) + 1) - masks.resets
         if masks.resets:
             kept = ~inputs[-1]
             states = [where_rows(kept, state, None) for state in states]
-        new, ys = step(states, inputs[:own])
         if not masks.padded:
-            return new, ys
-        inside = inputs[own]
+            return step(states, inputs[:own])
+        inside = inputs[own + len(states)]
+        given = [where_rows(inside, state, inputs[own + i]) for i, state in enumerate(states)]
+        new, ys = step(given, inputs[:own])
         for y in ys:
             if y.shape[:1] != inside.shape:
                 raise ValueError(

@@ -25,16 +25,41 @@ def takes_back(cell: Any, structures: Any, *tensors: torch.Tensor) -> bool:
     with contextlib.suppress(TypeError, KeyError):
         return _known[cell]
     arguments, pair = rebuild(structures, iter(tensors))
-    try:
-        with torch.no_grad(), forked_generator(tensors):
-            again = _disposable(cell)(arguments[0], pair, *arguments[1:])
-        shapes = [[t.shape for t in leaves("state", tree)] for tree in (pair, again)]
-        answer = same_structure(pair, again) and shapes[0] == shapes[1]
-    except Exception:
-        answer = False
+    with torch.no_grad(), forked_generator(tensors):
+        with _NoRowsOf(leaves("state", pair[1])):
+            is_output_and_state = _fits(cell, arguments, pair[1], pair)
+        answer = not is_output_and_state and _fits(cell, arguments, pair, pair)
     with contextlib.suppress(TypeError):
         _known[cell] = answer
     return answer
+
+
+def _fits(cell: Any, arguments: Any, state: Any, pair: Any) -> bool:
+    try:
+        again = _disposable(cell)(arguments[0], state, *arguments[1:])
+        shapes = [[t.shape for t in leaves("state", tree)] for tree in (pair, again)]
+    except Exception:
+        return False
+    return same_structure(pair, again) and shapes[0] == shapes[1]
+
+
+class _NoRowsOf(torch.overrides.TorchFunctionMode):
+    """A cell that takes a tensor for a tuple would pick rows of the batch, and might not notice."""
+
+    def __init__(self, states: list[torch.Tensor]) -> None:
+        super().__init__()
+        self._states = states
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        picks = name == "__getitem__" and isinstance(args[1], int)
+        if (picks or (name == "unbind" and args[1:] == (0,))) and any(
+            args[0] is s for s in self._states
+        ):
+            raise TypeError("the cell expects a tuple here")
+        return function(*args, **(kwargs or {}))
 
 
 def _disposable(cell: Any) -> Any:

@@ -39,11 +39,11 @@ class Recording:
     operations: list[Node]  # as the loop runs them, forward and backward
 
 
-@contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
+def undisturbed() -> Any:
     """Keeps a trial step from the caller's checkpoint, whose hooks count what autograd saves."""
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach(), lambda t: t):
-        yield
+    if not private.has_saved_tensor_hooks():
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach(), lambda t: t)
 
 
 def record(

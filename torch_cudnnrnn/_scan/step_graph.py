@@ -46,7 +46,25 @@ def _one_hot(index: Tensor, num_classes: int = -1) -> Tensor:
     return index.new_zeros(*index.shape, num_classes).scatter(-1, index.unsqueeze(-1), 1)
 
 
-_SUBSTITUTES: dict[Any, Any] = {functional.one_hot: _one_hot}
+def _group_norm(
+    input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    """Torch's decomposition goes by strides."""
+    if not input.is_cpu:
+        return functional.group_norm(input, num_groups, weight, bias, eps)
+    groups, each = input.reshape(len(input), num_groups, -1), (-1, *[1] * (input.dim() - 2))
+    y = functional.layer_norm(groups, groups.shape[2:], eps=eps).reshape(input.shape)
+    y = y if weight is None else y * weight.reshape(each)
+    return y if bias is None else y + bias.reshape(each)
+
+
+_SUBSTITUTES: dict[Any, Any] = {functional.one_hot: _one_hot, functional.group_norm: _group_norm}
+# By a word in the name of a node's target.
+_OBSTACLES = {
+    "register_hook": "it registers a hook",
+    "_saved_tensors_hooks_disable": "it uses torch.func",
+    "_numpy.random": "it draws from NumPy's generator",
+}
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
 
 
@@ -130,13 +148,13 @@ class StepGraph:
         self._numbers = [pair for pair in operands if pair not in self._tensors]
         # Of the tensors, from the end: a plan holds for one value of each of these too.
         self.read: list[int] = []
+        self.obstacle = ""
         self.draws_in_python = any(
             node.name.startswith("random_value_") for node in self._placeholders
         )
 
-    def module_classes(self) -> set[type]:
-        stacks = [node.meta.get("nn_module_stack") or {} for node in self._body]
-        return {kind for stack in stacks for _, kind in stack.values() if isinstance(kind, type)}
+    def stack_traces(self) -> str:
+        return "\n".join(node.meta.get("stack_trace") or "" for node in self._body)
 
     def operands(self, given: Sequence[Any]) -> Operands:
         numbers = tuple([given[i] for _, i in self._numbers])
@@ -161,8 +179,17 @@ class StepGraph:
         return leave(*self.step(tensors, numbers)(states, [x[0] for x in xs]), xs[0])  # type: ignore[no-any-return]
 
     def check(self) -> None:
+        if self.obstacle:
+            raise NotNativeError(self.obstacle)
         if self.draws_in_python:
             raise NotNativeError("it draws from Python's random module")
+        for i, node in enumerate(self._body):
+            function = getattr(node.target, "f", node.target)  # Dynamo wraps NumPy's
+            target = f"{getattr(function, '__module__', '')} {function}"
+            for word, reason in _OBSTACLES.items():
+                if word in target:
+                    lines = filter(None, map(self._lines.get, self._body[i:]))
+                    raise NotNativeError(reason, next(lines, ""))
 
     def step(
         self,
@@ -200,6 +227,8 @@ class StepGraph:
             return args[0].detach()
         if node.op == "call_function":
             return _SUBSTITUTES.get(node.target, node.target)(*args, **kwargs)
+        if node.target == "register_hook" and not args[0].requires_grad:
+            return None  # Dynamo took every state for one that does
         if node.op == "call_method":
             return getattr(args[0], node.target)(*args[1:], **kwargs)
         found = operator.attrgetter(node.target)(self.module)

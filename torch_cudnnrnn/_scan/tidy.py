@@ -1,7 +1,6 @@
 """The second tracing of a step, which leaves few kinds of operation and none twice."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from .._core.private import for_scan
 from .errors import NotNativeError
+from .expansions import FOR_EVERY_DEVICE, FOR_INTERPRETER
 from .graph import VIEWS, Node, ancestors, aten, full, is_random, map_nodes, name_of
 from .native.operations import RULES
 from .noise import forked_generator
@@ -18,89 +18,6 @@ _SAME = frozenset(["alias", "detach", "lift_fresh"])
 _RESHAPES = frozenset(["view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "reshape"])
 _FILLED = {"zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0, "zero": 0}
 _FILLED_WITH = {"full": 1, "full_like": 1, "new_full": 2, "scalar_tensor": 0, "fill": 1}
-
-
-def _swapped(x: Tensor, a: int = 0, b: int = -1) -> Tensor:
-    order = list(range(x.dim()))
-    if order:
-        order[a], order[b] = order[b], order[a]
-    return x.permute(order)
-
-
-def _pieces(x: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
-    length = x.shape[dim]
-    if isinstance(sizes, int):
-        sizes = [min(sizes, length - start) for start in range(0, length, sizes or 1)] or [0]
-    return [x.narrow(dim, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
-
-
-def _copied(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    return source.to(target.device, target.dtype).expand(target.shape)
-
-
-# For every device: they launch nothing more.
-_SIMPLER: dict[str, Callable[..., Any]] = {
-    "t": _swapped,
-    "transpose": _swapped,
-    **dict.fromkeys(
-        ["split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"], _pieces
-    ),
-    "unbind": lambda x, dim=0: [x.select(dim, i) for i in range(x.shape[dim])],
-    "copy": _copied,
-    "fill": _copied,
-}
-
-
-def _layer_norm_backward(
-    grad: Tensor,
-    x: Tensor,
-    shape: Any,
-    mean: Tensor,
-    rstd: Tensor,
-    gain: Any,
-    bias: Any,
-    wanted: Any,
-) -> Any:
-    """Parts the weights' gradients, which are off the cycle, from the input's."""
-    if not wanted[1] and not wanted[2]:
-        return NotImplemented
-    backward = aten.native_layer_norm_backward.default
-    of_input = backward(grad, x, shape, mean, rstd, gain, None, [True, False, False])[0]
-    return (
-        of_input if wanted[0] else None,
-        (grad * ((x - mean) * rstd)).to(gain.dtype).sum_to_size(shape) if wanted[1] else None,
-        grad.to(bias.dtype).sum_to_size(shape) if wanted[2] else None,
-    )
-
-
-def _add_product(product: Callable[..., Tensor]) -> Callable[..., Any]:
-    def rule(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
-        if product is torch.mm and beta == alpha == 1:
-            return NotImplemented
-        found = product(a, b) if alpha == 1 else alpha * product(a, b)
-        return found if beta == 0 else torch.add(found, x, alpha=beta)
-
-    return rule
-
-
-def _repeat(x: Tensor, counts: Any) -> Tensor:
-    shape = (1,) * (len(counts) - x.dim()) + tuple(x.shape)
-    pairs = list(zip(counts, shape, strict=True))
-    spread = x.reshape([n for _, size in pairs for n in (1, size)])
-    return spread.expand([n for pair in pairs for n in pair]).reshape([a * b for a, b in pairs])
-
-
-# For the interpreter.
-_NATIVE: dict[str, Callable[..., Any]] = {
-    "native_layer_norm_backward": _layer_norm_backward,
-    "log_sigmoid_backward": lambda grad, x, buffer: grad * torch.sigmoid(-x),
-    "addmm": _add_product(torch.mm),
-    "baddbmm": _add_product(torch.bmm),
-    "addmv": _add_product(torch.mv),
-    "mv": lambda a, b: torch.mm(a, b[:, None])[:, 0],
-    "dot": lambda a, b: (a * b).sum(0),
-    "repeat": _repeat,
-}
 
 
 def _frozen(value: Any) -> Any:
@@ -127,7 +44,11 @@ class TidyTracer(Tracer):
         name = name_of(op)
         if name in _SAME:
             return args[0]
-        if name.endswith("_") or name.startswith("as_strided") or "out" in kwargs:
+        if (
+            (name.endswith("_") and not name.startswith("__"))
+            or name.startswith("as_strided")
+            or "out" in kwargs
+        ):
             raise NotNativeError(f"{name} has no form that leaves its input alone", self.line)
         if name in _RESHAPES and op is not aten.view.dtype:
             return self._reshape(op, args)
@@ -177,7 +98,7 @@ class TidyTracer(Tracer):
         nested = len(self._expanding) > 1
         if nested and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        rule = _SIMPLER.get(name) or (_NATIVE.get(name) if self._native else None)
+        rule = FOR_EVERY_DEVICE.get(name) or (FOR_INTERPRETER.get(name) if self._native else None)
         if rule:
             return rule(*args, **kwargs)
         if not self._native or name in RULES or op in self._expanding[:-1] or is_random(op):

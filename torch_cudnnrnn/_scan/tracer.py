@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.private import for_scan, storage_identity, written_arguments
-from .errors import NotNativeError
+from .errors import CHANGES_OUTSIDE, NotNativeError
 from .graph import Node, aten, is_random, map_nodes, name_of
 from .noise import Draw, forked_generator, from_draws
 
@@ -122,7 +122,7 @@ class RawTracer(Tracer):
             written += [arg for arg in args[3:5] if arg is not None]  # which its schema hides
         for tensor in written:
             if storage_identity(tensor) in self._inputs or self.node_of(tensor).op == "constant":
-                raise NotNativeError(f"{name} changes a tensor from outside the step", self.line)
+                raise NotNativeError(f"{name} {CHANGES_OUTSIDE}", self.line)
             self.writes = True
 
     def _random(self, op: Any, args: Any, kwargs: Any) -> Any:

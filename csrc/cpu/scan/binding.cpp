@@ -26,7 +26,12 @@ template <class T>
 std::vector<Tensor> run_on(const Program& program, std::vector<Tensor>& inputs, int64_t steps,
                            bool reverse, int32_t dtype) {
   const size_t count = program.buffers.size();
-  Job<T> job{program, steps, reverse, std::vector<const T*>(count), std::vector<T*>(count)};
+  Job<T> job{program,
+             steps,
+             reverse,
+             std::vector<const T*>(count),
+             std::vector<T*>(count),
+             std::vector<int64_t>(count)};
   std::vector<Tensor> results;
   size_t used = 0, result_bytes = 0;
   for (size_t b = 0; b < count; ++b) {
@@ -34,12 +39,17 @@ std::vector<Tensor> run_on(const Program& program, std::vector<Tensor>& inputs, 
     if (!buffer.has_input() && !buffer.has_output()) continue;
     const std::vector<int64_t> listed = tensor_sizes(buffer, steps, program.batch);
     const Sizes sizes(listed.data(), listed.size());
+    job.step_strides[b] = buffer.is_timed() ? buffer.width : 0;
     if (buffer.has_input()) {
       RNN_CHECK(used < inputs.size(), "inputs: expected more than ", used, " tensors, got ", used);
       Tensor& input = inputs[used++];
       RNN_CHECK(device_of(input) == host_device() && input.sizes().equals(sizes),
                 "inputs: expected a CPU tensor of shape ", describe_sizes(sizes), ", got ",
                 describe_sizes(input.sizes()), " on ", describe_device(device_of(input)));
+      if (buffer.is_timed() && input.strides()[0] == 0) {
+        input = torch::stable::select(input, 0, 0);
+        job.step_strides[b] = 0;
+      }
       input = dense(input, dtype, alignof(T));
       job.inputs[b] = static_cast<const T*>(input.const_data_ptr());
     }

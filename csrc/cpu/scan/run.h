@@ -17,6 +17,7 @@ struct Job {
   // By buffer, and null where it has none.
   std::vector<const T*> inputs;
   std::vector<T*> outputs;
+  std::vector<int64_t> step_strides;  // 0 too for a stream that is the same at every step
 };
 
 // A thread's place in the division.

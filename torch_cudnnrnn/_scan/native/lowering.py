@@ -27,6 +27,7 @@ _ROUNDING = {
 _INTEGERS = frozenset([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
 _DTYPES = frozenset([*_ROUNDING, *_INTEGERS, torch.float64, torch.bool])
 _POSITIONS = frozenset(["argmax", "argmin", "max", "min"])
+_COMPARISONS = frozenset(["lt", "le", "gt", "ge", "eq", "ne", "threshold_backward"])
 INEXACT = "inexact"
 
 
@@ -98,6 +99,8 @@ class Lowering:
         self._check_arguments(node, rule, args, kwargs)
         if node.name in ELEMENTWISE:
             args = self.builder.aligned(*args)
+        if node.name in _COMPARISONS:
+            args = self._in_common_dtype(node, args)
         result = rule(*args, **kwargs)
         for value in result if isinstance(result, tuple) else [result]:
             if value.axis is None and self.builder.batch > 1:
@@ -123,6 +126,26 @@ class Lowering:
             given = node.args[0].dtype
             if torch.promote_types(given, node.kwargs["dtype"]) != node.kwargs["dtype"]:
                 raise UnsupportedError("is not native with a narrower dtype")
+
+    def _in_common_dtype(self, node: Node, args: Any) -> list[Any]:
+        """Torch rounds both sides of a comparison to one dtype first."""
+        left, right = (
+            torch.empty([1] * len(arg.shape), dtype=arg.dtype, device="cpu")
+            if isinstance(arg, Node)
+            else arg
+            for arg in node.args[-2:]
+        )
+        common = torch.result_type(left, right)
+        if common not in _ROUNDING or common == self.dtype:
+            return list(args)
+        return [
+            self.builder.apply(_ROUNDING[common], arg)
+            if isinstance(given, Node) and given.dtype != common
+            else arg
+            if isinstance(given, Node)
+            else torch.tensor(arg, dtype=common, device="cpu").item()
+            for given, arg in zip(node.args, args, strict=True)
+        ]
 
     def _in_dtype(self, node: Node, value: Value) -> Value:
         assert value.shape == node.shape, f"{node} was given the shape {value.shape}"

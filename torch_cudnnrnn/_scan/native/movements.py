@@ -55,7 +55,7 @@ def _cat(given: Sequence[Value | None], dim: int = 0) -> Value:
 def _slice_scatter(x: Value, piece: Value | None, dim: int = 0, *bounds: Any) -> Value:
     dim, length = dim % len(x.shape), x.shape[dim]
     if piece is None or len(places := _indices(length, *bounds)) == length:
-        return piece or x
+        return x if piece is None else x.builder.aligned(x, piece)[1]  # type: ignore[no-any-return]
     first, last = places[0], places[-1]
     gaps = [range(first + i, last, places.step) for i in range(1, min(places.step, length))]
     rest = [

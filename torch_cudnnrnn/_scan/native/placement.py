@@ -20,11 +20,20 @@ from .values import Axis, UnsupportedError
 _MOST_WEIGHTS = 1 << 21
 
 
+def _needs_float64(node: Node) -> bool:
+    """Beside a tensor of floats, one of no dimensions counts only as a number."""
+    floats = [used for used in node.inputs if used.dtype and used.dtype.is_floating_point]
+    deciding = [used for used in floats if used.shape] or floats
+    return any(found.dtype == torch.float64 for found in (node, *deciding))
+
+
 class NativeLoop:
     """The part of a loop that is one call of the interpreter."""
 
     def __init__(self, loop: Loop, axes: Mapping[Node, Axis | None]) -> None:
-        wide = any(n.dtype == torch.float64 for n in (*loop.nodes, *loop.carried) if n.varying)
+        wide = any(
+            _needs_float64(n) for n in (*loop.nodes, *loop.carried) if n.varying or n.op == "total"
+        )
         self.dtype = torch.float64 if wide else torch.float32
         self._loop, self._in_torch = loop, set[Node]()
         lowering = self._place(axes, across_rows=False)

@@ -141,8 +141,9 @@ class StepInterpreter {
     }
   }
 
-  int64_t step_stride(const scan::Buffer& buffer) const {
-    if (buffer.is_timed()) return job_.reverse ? -buffer.width : buffer.width;
+  int64_t step_stride(int64_t b) const {
+    const scan::Buffer& buffer = program_.buffers[b];
+    if (buffer.is_timed()) return job_.reverse ? -job_.step_strides[b] : job_.step_strides[b];
     return buffer.kind > Kind::kStep ? rows_ * buffer.width : 0;
   }
 
@@ -150,14 +151,13 @@ class StepInterpreter {
     const int64_t b = operand.buffer;
     const scan::Buffer& buffer = program_.buffers[b];
     if (buffer.is_scratch()) {
-      T* first =
-          buffer.kind == Kind::kNextState ? scratch_[b - 1] + step_stride(buffer) : scratch_[b];
+      T* first = buffer.kind == Kind::kNextState ? scratch_[b - 1] + step_stride(b) : scratch_[b];
       return first + operand.offset * (program_.across_rows ? rows_ : 1);
     }
     // The program was checked never to write an input.
     T* tensor = buffer.has_input() ? const_cast<T*>(job_.inputs[b]) : seat_.outputs[b];
-    return tensor + (buffer.is_timed() ? time * buffer.width : 0) +
-           (rows_ ? first_row_ * operand.row_stride : 0) + operand.offset;
+    return tensor + time * job_.step_strides[b] + (rows_ ? first_row_ * operand.row_stride : 0) +
+           operand.offset;
   }
 
   void bind(int64_t time) {
@@ -178,7 +178,7 @@ class StepInterpreter {
       scan::Operand& operand = instruction.operands[j];
       const scan::Buffer& buffer = program_.buffers[operand.buffer];
       const bool across = program_.across_rows && buffer.is_scratch();
-      steps.strides[j] = step_stride(buffer);
+      steps.strides[j] = step_stride(operand.buffer);
       rows.strides[j] = across ? 1 : operand.row_stride;
       for (int d = 0; across && d < instruction.rank; ++d) {
         operand.strides[d] *= instruction.shape[d] > 1 ? rows_ : 0;
