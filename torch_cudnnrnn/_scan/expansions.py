@@ -106,7 +106,10 @@ FOR_INTERPRETER: dict[str, Callable[..., Any]] = {
     "mv": lambda a, b: torch.mm(a, b[:, None])[:, 0],
     "dot": lambda a, b: (a * b).sum(0),
     "repeat": _repeat,
-    "softshrink_backward": lambda grad, x, bound: torch.where(x.abs() <= bound, 0, grad),
+    **dict.fromkeys(
+        ["softshrink_backward", "hardshrink_backward"],
+        lambda grad, x, bound: torch.where(x.abs() <= bound, 0, grad),
+    ),
     "index_put": _put_where,
     "diagonal_scatter": _diagonal_scatter,
     "diagonal_backward": lambda grad, shape, *place: _diagonal_scatter(
