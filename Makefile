@@ -25,6 +25,7 @@ build: $(VENV)/build.installed
 # make demo TEXT=book.txt trains on a file of your own.
 demo: build
 	$(BIN)/python examples/char_language_model.py $(if $(TEXT),"$(TEXT)")
+	$(BIN)/python examples/slstm_language_model.py $(if $(TEXT),"$(TEXT)")
 
 # Two workers with spinning threads would fight over a small machine's cores.
 test: build $(VENV)/test.installed

@@ -9,6 +9,7 @@ from bench.chart import draw_chart
 from bench.cliffs import report_cliffs
 from bench.contention import report_contention
 from bench.growth import report_memory, report_resets, report_scaling
+from bench.options import report_options
 from bench.scan import report_scan, report_scan_costs
 from bench.speed import report_speed
 from bench.sweep import report_sweep
@@ -29,6 +30,7 @@ OTHER_SECTIONS = [
     "accelerate",
     "scan",
     "scan-costs",
+    "options",
 ]
 
 
@@ -78,6 +80,7 @@ def main() -> None:
         report_accelerate,
         report_scan,
         report_scan_costs,
+        report_options,
     ]
     for section, report in zip(OTHER_SECTIONS, reports, strict=True):
         if section in sections:

@@ -12,12 +12,26 @@ from ._core.call import Layout
 from ._core.cells import CELLS
 from ._frontend import flat
 from ._frontend.options import one_of
+from ._frontend.variants import variant_of
 from ._frontend.weights import add_full_projection
 from .modules import GRU, LSTM, RNN
 
 __all__ = ["from_flat", "from_keras", "to_flat", "to_keras"]
 
 Array = NDArray[Any]
+
+# Not hard_sigmoid, which Keras 2 and Keras 3 define differently.
+_KERAS_ACTIVATIONS = {
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "relu": torch.relu,
+    "linear": torch.positive,
+    **{
+        name: getattr(nn.functional, name)
+        for name in ("elu", "selu", "gelu", "silu", "mish", "relu6", "softplus", "softsign")
+    },
+    "swish": nn.functional.silu,
+}
 
 
 def _tensor(name: str, value: Any) -> Tensor:
@@ -57,7 +71,8 @@ def _module(layout: Layout, weights: Sequence[Tensor], **options: Any) -> LSTM |
     if full_projection:
         add_full_projection(module)
     copies = [weight.clone(memory_format=torch.contiguous_format) for weight in weights]
-    module.load_state_dict(dict(zip(module.state_dict(), copies, strict=True)), assign=True)
+    names = [name for name in module.state_dict() if "." not in name]  # not an activation's own
+    module.load_state_dict(dict(zip(names, copies, strict=True)), strict=False, assign=True)
     return module
 
 
@@ -81,7 +96,7 @@ def _swap_gru_gates(tensor: Tensor, cell: str) -> Tensor:
 
 
 def _check_keras_shapes(
-    weights: list[Tensor], per_pass: int, cell: str, legacy_cudnn: bool
+    weights: list[Tensor], per_pass: int, cell: str, legacy_cudnn: bool, reset_after: bool
 ) -> None:
     kernel, recurrent = weights[:2]
     gates = CELLS[cell].gates
@@ -93,7 +108,7 @@ def _check_keras_shapes(
     # The kernel's width gives the units, since a swap of the two kernels leaves it unchanged.
     hidden = max(kernel.shape[1] // gates, 1)
     rows = gates * hidden
-    bias = (2 * rows,) if legacy_cudnn else (2, rows) if cell == "gru" else (rows,)
+    bias = (2 * rows,) if legacy_cudnn else (2, rows) if cell == "gru" and reset_after else (rows,)
     expected = [
         ("kernel", (kernel.shape[0], rows)),
         ("recurrent kernel", (hidden, rows)),
@@ -101,15 +116,12 @@ def _check_keras_shapes(
     ]
     for i, weight in enumerate(weights):
         role, shape = expected[i % per_pass]
-        if role == "bias" and cell == "gru" and not legacy_cudnn and weight.shape == (rows,):
-            raise ValueError(
-                f"weights[{i}]: a bias of shape [{rows}] comes from a Keras GRU with "
-                "reset_after=False, which is a different function; expected reset_after=True, "
-                f"whose bias has shape [2, {rows}]"
-            )
         if weight.shape != shape:
+            kind = (
+                f"gru with reset_after={reset_after}" if (cell, role) == ("gru", "bias") else cell
+            )
             raise ValueError(
-                f"weights[{i}]: expected the {role} of {cell}, of shape {list(shape)}, "
+                f"weights[{i}]: expected the {role} of {kind}, of shape {list(shape)}, "
                 f"got {list(weight.shape)}"
             )
         if weight.dtype != kernel.dtype:
@@ -128,9 +140,20 @@ def _from_keras_pass(weights: list[Tensor], cell: str, legacy_cudnn: bool) -> li
     if len(weights) == 3:
         bias = weights[2]
         found += (
-            bias.reshape(2, -1) if legacy_cudnn or cell == "gru" else [bias, torch.zeros_like(bias)]
+            bias.reshape(2, -1)
+            if legacy_cudnn or bias.dim() == 2
+            else [bias, torch.zeros_like(bias)]
         )
     return [_swap_gru_gates(weight, cell) for weight in found]
+
+
+def _activation(name: str, value: Any) -> Any:
+    if value == "hard_sigmoid":
+        raise ValueError(
+            f"{name}: 'hard_sigmoid' differs between releases; pass F.hardsigmoid for Keras 3, or "
+            "lambda x: (0.2 * x + 0.5).clamp(0, 1) for Keras 2"
+        )
+    return value if callable(value) else _KERAS_ACTIVATIONS[one_of(name, value, _KERAS_ACTIVATIONS)]
 
 
 def from_keras(
@@ -139,10 +162,14 @@ def from_keras(
     *,
     bidirectional: bool = False,
     legacy_cudnn: bool = False,
+    reset_after: bool | None = None,
+    activation: Any = None,
+    recurrent_activation: Any = None,
 ) -> LSTM | GRU | RNN:
     """A batch_first module from the `get_weights()` of one Keras layer.
 
-    A GRU must have reset_after=True. Without a bias that cannot be told from the weights.
+    The weights show no activation, so pass any that is not the default, by Keras's name or as a
+    function. A GRU's bias shows `reset_after`; without one it is taken to be True.
     """
     cell = one_of("rnn_mode", rnn_mode, ("lstm", "gru") if legacy_cudnn else flat.MODES)
     directions = 2 if bidirectional else 1
@@ -155,24 +182,34 @@ def from_keras(
         )
     tensors = [_tensor(f"weights[{i}]", weight) for i, weight in enumerate(weights)]
     per_pass = len(tensors) // directions
-    _check_keras_shapes(tensors, per_pass, cell, legacy_cudnn)
+    if reset_after is None:
+        reset_after = cell != "gru" or legacy_cudnn or per_pass == 2 or tensors[2].dim() != 1
+    if legacy_cudnn and not reset_after:
+        raise ValueError("reset_after: expected True with legacy_cudnn, as cuDNN has no other GRU")
+    _check_keras_shapes(tensors, per_pass, cell, legacy_cudnn, reset_after)
     converted = [
         weight
         for start in range(0, len(tensors), per_pass)
         for weight in _from_keras_pass(tensors[start : start + per_pass], cell, legacy_cudnn)
     ]
     layout = Layout(cell, 1, len(tensors[1]), len(tensors[0]), directions == 2, 0, False)
-    return _module(layout, converted, bias=per_pass == 3, batch_first=True)
+    given = {"activation": activation, "recurrent_activation": recurrent_activation}
+    options = {name: _activation(name, value) for name, value in given.items() if value is not None}
+    return _module(
+        layout, converted, bias=per_pass == 3, batch_first=True, reset_after=reset_after, **options
+    )
 
 
 def to_keras(module: nn.RNNBase) -> list[Array]:
     """The weights of a one-layer module, for Keras's `set_weights()`."""
-    layout = _layout(module)
+    layout, variant = _layout(module), variant_of(module)
     lacking = {
         f"num_layers={layout.num_layers} (convert one layer at a time)": layout.num_layers > 1,
         f"proj_size={layout.proj_size}": layout.proj_size > 0,
         "input_mode='skip_input'": layout.skip_input,
         "cell_clip": getattr(module, "cell_clip", None) is not None,
+        "layer_norm": variant.layer_norm,
+        "zoneout": variant.zoneout > 0,
     }
     for option, used in lacking.items():
         if used:
@@ -182,7 +219,8 @@ def to_keras(module: nn.RNNBase) -> list[Array]:
         kernel, recurrent, *biases = (_swap_gru_gates(weight, layout.cell) for weight in one_pass)
         weights += [kernel.t(), recurrent.t()]
         if biases:
-            weights.append(torch.stack(biases) if layout.cell == "gru" else biases[0] + biases[1])
+            apart = layout.cell == "gru" and variant.reset_after
+            weights.append(torch.stack(biases) if apart else biases[0] + biases[1])
     return [_array(weight) for weight in weights]
 
 
@@ -208,7 +246,10 @@ def from_flat(
 
 def to_flat(module: nn.RNNBase) -> Array:
     """A module's weights as a flat vector. One without biases gets zeros in their place."""
-    slots = flat.slots(_layout(module))
+    slots, variant = flat.slots(_layout(module)), variant_of(module)
+    if variant.layer_norm or not variant.reset_after:
+        option = "layer_norm" if variant.layer_norm else "reset_after=False"
+        raise ValueError(f"module: a flat vector cannot express {option}")
     weights: list[Tensor] = [weight for one_pass in module.all_weights for weight in one_pass]
     if module.bias:
         return _array(flat.concatenate([weights[slot.index] for slot in slots]))

@@ -1,5 +1,7 @@
 """LSTM, GRU and RNN. Pickles name this module, so the classes must stay importable from it."""
 
+import warnings
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,25 +13,27 @@ from ._core.call import ALGORITHMS
 from ._core.private import is_tracing
 from ._frontend import fx
 from ._frontend.layer import run_layer
-from ._frontend.options import (
-    changed_options,
-    clip_bounds,
-    one_of,
-    options_torch_lacks,
-    plain_int,
-    skips_input,
-)
+from ._frontend.options import clip_bounds, one_of, plain_int, skips_input
 from ._frontend.twins import Twinned
 from ._frontend.twins import new_converted as new_converted  # pickles look for it here
+from ._frontend.variants import (
+    Default,
+    Variant,
+    adopt,
+    changed_options,
+    options_torch_lacks,
+    reset_gains,
+)
 from ._frontend.weights import WeightsByName, current_weights, remove_input_matrices
 from ._reference.fallback import TORCH_CELLS
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
+Activation = Callable[[Tensor], Tensor]
 ClipArgument = float | tuple[float, float] | None
 
 
-def _forward_in_fx_graph(settings: dict[str, Any], *arguments: Any) -> tuple[Any, Any]:
+def _forward_in_fx_graph(settings: dict[str, Any], *arguments: Any) -> Any:
     """Our forward alone, where fx finds it called directly: on the root, or through super().
 
     Pickled graphs name this function, and trace it again as they load.
@@ -38,7 +42,7 @@ def _forward_in_fx_graph(settings: dict[str, Any], *arguments: Any) -> tuple[Any
         return tracer.create_proxy(
             "call_function", _forward_in_fx_graph, (settings, *arguments), {}
         )
-    return run_layer(SimpleNamespace(**settings), *arguments)
+    return run_layer(SimpleNamespace(**settings, _varied=False), *arguments)
 
 
 class _Recurrent(Twinned, WeightsByName):
@@ -47,6 +51,13 @@ class _Recurrent(Twinned, WeightsByName):
     algorithm = "auto"
     cell_clip: tuple[float, float] | None = None
     clip_nan = False
+    _varied = False  # only then are the next six read
+    layer_norm: Any = Default()
+    recurrent_dropout: Any = Default()
+    zoneout: Any = Default()
+    activation: Any = Default()
+    recurrent_activation: Any = Default()
+    reset_after: Any = Default()
 
     def __init__(
         self,
@@ -56,6 +67,7 @@ class _Recurrent(Twinned, WeightsByName):
         algorithm: str,
         cell_clip: ClipArgument,
         clip_nan: bool,
+        variant: Variant,
     ) -> None:
         nn.RNNBase.__init__(self, mode, *map(plain_int, torch_arguments))
         self.algorithm = one_of("algorithm", algorithm, ALGORITHMS)
@@ -70,6 +82,25 @@ class _Recurrent(Twinned, WeightsByName):
         if skips_input(input_mode, self.input_size, self.hidden_size):
             self.input_mode = "skip_input"
             remove_input_matrices(self)
+        adopt(self, variant)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (
+            name in ("recurrent_dropout", "zoneout")
+            and not self._varied
+            and type(self).__module__ == __name__
+        ):
+            warnings.warn(f"{name} has no effect on a layer that was made without it", stacklevel=2)
+        super().__setattr__(name, value)
+
+    def reset_parameters(self) -> None:
+        if not self._varied:
+            return super().reset_parameters()
+        # Torch's would also draw the gains, and an activation's own parameters.
+        bound = self.hidden_size**-0.5
+        for weight in current_weights(self):
+            nn.init.uniform_(weight, -bound, bound)
+        reset_gains(self)
 
     def forward(
         self,
@@ -78,7 +109,8 @@ class _Recurrent(Twinned, WeightsByName):
         *,
         lengths: Any = None,
         resets: Any = None,
-    ) -> tuple[Any, Any]:
+        return_states: bool = False,
+    ) -> Any:
         """Returns the output and the final state, as the torch.nn layer does.
 
         Args:
@@ -86,15 +118,29 @@ class _Recurrent(Twinned, WeightsByName):
                 is zero, and nothing in the padding reaches any result.
             resets: Booleans shaped like the input without its last dimension. True starts a new
                 sequence at that step, from zero state.
+            return_states: Adds a third result, structured like hx with time in front: the state
+                after each step.
         """
         if nn.Module.__call__ is not fx.STOCK_CALL:
-            arguments = (input, hx, lengths, resets)
+            arguments = (
+                input,
+                hx,
+                lengths,
+                resets,
+                *([] if return_states is False else [return_states]),
+            )
             if tracer := fx.tracer_for(self, arguments):
                 settings = fx.settings_of(tracer, self)
                 return _forward_in_fx_graph(settings, current_weights(self), *arguments)
-        if lengths is None and resets is None and is_tracing() and self._traces_as_torchs(input):
+        if (
+            lengths is None
+            and resets is None
+            and is_tracing()
+            and not return_states
+            and self._traces_as_torchs(input)
+        ):
             return super().forward(input, hx)
-        return run_layer(self, current_weights(self), input, hx, lengths, resets)
+        return run_layer(self, current_weights(self), input, hx, lengths, resets, return_states)
 
     def _traces_as_torchs(self, input: Any) -> bool:
         """So that the trace opens with torch alone. ONNX needs it only to find the packing."""
@@ -107,7 +153,7 @@ class _Recurrent(Twinned, WeightsByName):
 
 
 class LSTM(_Recurrent, nn.LSTM):
-    """A drop-in for :class:`torch.nn.LSTM`, with four more keyword-only arguments.
+    """A drop-in for :class:`torch.nn.LSTM`, with more keyword-only arguments.
 
     Args:
         input_mode: "skip_input" adds the input to every gate of the first layer, with no matrix;
@@ -115,6 +161,14 @@ class LSTM(_Recurrent, nn.LSTM):
         algorithm: Which of cuDNN's algorithms to use. The CPU ignores it.
         cell_clip: A bound, or (min, max), to which the cell state is clamped at every step.
         clip_nan: Whether clipping turns NaN into the lower bound.
+        layer_norm: Normalises each product over all its gates, and c before the output. It adds
+            the weights gain_ih, gain_hh and gain_c, which start at 1, and bias_c, at 0.
+        recurrent_dropout: In training, drops units of the h that enters the recurrent product,
+            with one mask for each sequence, layer and direction.
+        zoneout: In training, the probability that a unit of h keeps its previous value; in
+            evaluation, the share of it that is kept.
+        activation, recurrent_activation: Elementwise functions, for every tanh and every sigmoid.
+        reset_after: For a GRU, False applies the reset gate before the recurrent product.
     """
 
     def __init__(
@@ -134,6 +188,12 @@ class LSTM(_Recurrent, nn.LSTM):
         algorithm: str = "auto",
         cell_clip: ClipArgument = None,
         clip_nan: bool = False,
+        layer_norm: bool = False,
+        recurrent_dropout: float = 0.0,
+        zoneout: float = 0.0,
+        activation: Activation = torch.tanh,
+        recurrent_activation: Activation = torch.sigmoid,
+        reset_after: bool = True,
     ) -> None:
         super().__init__(
             "LSTM",
@@ -143,6 +203,14 @@ class LSTM(_Recurrent, nn.LSTM):
             algorithm=algorithm,
             cell_clip=cell_clip,
             clip_nan=clip_nan,
+            variant=Variant(
+                layer_norm,
+                recurrent_dropout,
+                zoneout,
+                activation,
+                recurrent_activation,
+                reset_after,
+            ),
         )
 
 
@@ -154,7 +222,7 @@ def _refuse_projection(unknown: dict[str, Any]) -> None:
 
 
 class GRU(_Recurrent, nn.GRU):
-    """A drop-in for :class:`torch.nn.GRU`; see :class:`LSTM` for input_mode and algorithm."""
+    """A drop-in for :class:`torch.nn.GRU`; see :class:`LSTM` for the keyword-only arguments."""
 
     def __init__(
         self,
@@ -172,6 +240,12 @@ class GRU(_Recurrent, nn.GRU):
         algorithm: str = "auto",
         cell_clip: None = None,
         clip_nan: bool = False,
+        layer_norm: bool = False,
+        recurrent_dropout: float = 0.0,
+        zoneout: float = 0.0,
+        activation: Activation = torch.tanh,
+        recurrent_activation: Activation = torch.sigmoid,
+        reset_after: bool = True,
         **unknown: Any,
     ) -> None:
         _refuse_projection(unknown)
@@ -183,11 +257,19 @@ class GRU(_Recurrent, nn.GRU):
             algorithm=algorithm,
             cell_clip=cell_clip,
             clip_nan=clip_nan,
+            variant=Variant(
+                layer_norm,
+                recurrent_dropout,
+                zoneout,
+                activation,
+                recurrent_activation,
+                reset_after,
+            ),
         )
 
 
 class RNN(_Recurrent, nn.RNN):
-    """A drop-in for :class:`torch.nn.RNN`; see :class:`LSTM` for input_mode and algorithm."""
+    """A drop-in for :class:`torch.nn.RNN`; see :class:`LSTM` for the keyword-only arguments."""
 
     def __init__(
         self,
@@ -206,6 +288,12 @@ class RNN(_Recurrent, nn.RNN):
         algorithm: str = "auto",
         cell_clip: None = None,
         clip_nan: bool = False,
+        layer_norm: bool = False,
+        recurrent_dropout: float = 0.0,
+        zoneout: float = 0.0,
+        activation: Activation = torch.tanh,
+        recurrent_activation: Activation = torch.sigmoid,
+        reset_after: bool = True,
         **unknown: Any,
     ) -> None:
         _refuse_projection(unknown)
@@ -217,5 +305,13 @@ class RNN(_Recurrent, nn.RNN):
             algorithm=algorithm,
             cell_clip=cell_clip,
             clip_nan=clip_nan,
+            variant=Variant(
+                layer_norm,
+                recurrent_dropout,
+                zoneout,
+                activation,
+                recurrent_activation,
+                reset_after,
+            ),
         )
         self.nonlinearity = nonlinearity

@@ -145,7 +145,7 @@ def test_mxnet_vectors_as_modules(path):
     golden.check(run_module(golden, module, golden.tensors["x"]), with_gradients=False)
 
 
-@each_file("keras_*", unless="reset_before")
+@each_file("keras_*")
 def test_keras(device, path):
     golden = Golden(path, device)
     meta, x = golden.meta, golden.tensors["x"]
@@ -168,24 +168,14 @@ def test_keras(device, path):
     def module_gradients():
         for name, weight in module.named_parameters():
             # Keras's one bias is the sum of ours, and has the gradient of either.
-            weight.data = weight.grad * ("bias_hh" not in name or meta["mode"] == "gru")
+            two_biases = meta["mode"] == "gru" and module.reset_after
+            weight.data = weight.grad * ("bias_hh" not in name or two_biases)
         return {
             "d" + key: grad
             for key, grad in zip(golden.weight_keys, interop.to_keras(module), strict=True)
         }
 
     golden.check([output, *finals], module_gradients=module_gradients)
-
-
-@each_file("keras_gru_reset_before*")
-def test_a_reset_before_gru_is_refused(path):
-    golden = Golden(path, "cpu")
-    with pytest.raises(ValueError, match="reset_after=False, which is a different function"):
-        interop.from_keras(
-            [golden.arrays[key] for key in golden.weight_keys],
-            "gru",
-            bidirectional=golden.meta["bidirectional"],
-        )
 
 
 @each_file("tf_cudnn*")

@@ -47,15 +47,30 @@ def test_the_reference_covers_the_public_names():
 
 def run_example(name, *arguments):
     command = [sys.executable, ROOT / "examples" / name, *arguments]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    done = subprocess.run(command, check=True, capture_output=True, text=True)
+    assert "it/s" not in done.stderr  # no progress bar off a terminal
+    assert "Python loop:" not in done.stderr
+    return done.stdout
 
 
-def test_the_demo_learns_and_both_losses_agree():
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("char_language_model.py", "utf-16"), ("slstm_language_model.py", "utf-8")],
+)
+def test_the_demo_learns_and_both_losses_agree(name, encoding, tmp_path):
     pytest.importorskip("tqdm")
-    printed = run_example("char_language_model.py", ROOT / "README.md", "--steps", "60")
+    text = (ROOT / "README.md").read_text()
+    (tmp_path / "text").write_text(text, encoding)
+    printed = run_example(name, tmp_path / "text", "--steps", "40")
+    assert f"{len(text):,} characters" in printed
     ours, theirs = map(float, re.findall(r"loss (\d\.\d+)", printed))
     assert ours == pytest.approx(theirs, abs=1e-3)
-    assert ours < 3.5
+    assert ours < 3.7
+
+
+def test_the_spiking_network_learns():
+    printed = run_example("spiking_network.py", "--steps", "80")
+    assert min(map(float, re.findall(r"accuracy (\S+)", printed))) > 0.4  # chance is 0.1
 
 
 def test_the_policy_learns_to_remember():

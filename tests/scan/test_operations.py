@@ -19,7 +19,7 @@ ANY_NUMBER = {
     ],
     "activations": [
         *[F.relu, F.relu6, F.elu, F.selu, F.celu, F.leaky_relu, F.gelu, F.silu, F.mish],
-        *[F.softplus, F.softsign, F.logsigmoid, F.hardtanh, F.hardsigmoid, F.hardswish],
+        *[F.softplus, F.softsign, F.logsigmoid, F.hardtanh, F.hardswish],
         *[F.hardshrink, F.softshrink, F.tanhshrink],
         lambda a: F.gelu(a, approximate="tanh"),
         lambda a: F.softplus(a, 2.0, 1.0),
@@ -120,6 +120,13 @@ def on_the_cycle(functions, *arguments):
 @pytest.mark.parametrize("group", ANY_NUMBER)
 def test_functions(group):
     check(*on_the_cycle(ANY_NUMBER[group], (3 * torch.randn(3, 2, 11)).requires_grad_()))
+
+
+def test_hardsigmoid():
+    """Torch's own gradient has 1/6 in float32 even for float64, and is off by 3e-8."""
+    check(
+        *on_the_cycle([F.hardsigmoid], (3 * torch.randn(3, 2, 11)).requires_grad_()), tolerance=1e-7
+    )
 
 
 def test_functions_with_a_domain():

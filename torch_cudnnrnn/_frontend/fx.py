@@ -9,6 +9,7 @@ from torch.fx import Proxy
 
 from .._core.private import compiling
 from .layer import SETTINGS
+from .variants import changes, variant_of
 
 # While it traces, fx puts a function of its own in this one's place.
 STOCK_CALL = nn.Module.__call__
@@ -42,4 +43,10 @@ def settings_of(tracer: Any, layer: nn.RNNBase) -> dict[str, Any]:
     path = tracer.path_of_module(layer)
     flag = f"{path}.training" if path else "training"  # read as the graph runs, so eval() works
     training = tracer.create_proxy("get_attr", flag, (), {})
-    return {name: getattr(layer, name) for name in SETTINGS} | {"training": training}
+    settings = {name: getattr(layer, name) for name in SETTINGS} | {"training": training}
+    if changed := changes(variant_of(layer)):
+        raise ValueError(
+            f"torch.fx can record a layer with {next(iter(changed))} only as a submodule that is "
+            "called, not as the root or through super().forward"
+        )
+    return settings

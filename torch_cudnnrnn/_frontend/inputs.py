@@ -141,8 +141,8 @@ def reorder(states: list[Tensor], order: Tensor | None) -> list[Tensor]:
     if order is None:
         return states
     for state in states:
-        if not is_tracing() and state.shape[1] != order.shape[0]:
+        if not is_tracing() and state.shape[-2] != order.shape[0]:
             raise RuntimeError(
                 f"hx: expected a batch of {order.shape[0]}, got shape {list(state.shape)}"
             )
-    return [state.index_select(1, order) for state in states]
+    return [state.index_select(state.dim() - 2, order) for state in states]

@@ -13,7 +13,9 @@ from .._core.private import autocast_is_on
 from .._ops.autocast import is_cast
 from . import inputs
 from .options import clip_bounds
+from .scanned import run_scanned
 from .stack import run_stack
+from .variants import gains_of, variant_of
 
 # All that is read from a layer, apart from its weights.
 SETTINGS = (
@@ -24,22 +26,37 @@ _CELL_OF_MODE = {cell.upper(): cell for cell in CELLS}
 
 
 def run_layer(
-    layer: Any, weights: list[Tensor], input: Any, hx: Any, lengths: Any, resets: Any
-) -> tuple[Any, Any]:
-    states = inputs.state_list(hx, CELLS[_CELL_OF_MODE[layer.mode]].states)
+    layer: Any,
+    weights: list[Tensor],
+    input: Any,
+    hx: Any,
+    lengths: Any,
+    resets: Any,
+    return_states: bool = False,
+) -> tuple[Any, ...]:
+    count = CELLS[_CELL_OF_MODE[layer.mode]].states
+    states = inputs.state_list(hx, count)
+    if return_states is not False and return_states is not True:
+        raise TypeError(f"return_states: expected a bool, got {type(return_states).__name__}")
     if isinstance(input, Tensor):
         try:
-            results = _run_padded(layer, weights, input, states, lengths, resets)
+            results = _run_padded(layer, weights, input, states, lengths, resets, return_states)
         except Exception:
             # No operator takes these, so only a call that failed need pay for the test.
             for name, tensor in [("input", input), *[("hx", state) for state in states]]:
                 inputs.check_dense(name, tensor)
             raise
     elif isinstance(input, PackedSequence):
-        results = _run_packed(layer, weights, input, states, lengths, resets)
+        results = _run_packed(layer, weights, input, states, lengths, resets, return_states)
     else:
         raise TypeError(f"input: expected a Tensor or PackedSequence, got {type(input).__name__}")
-    return results[0], (results[1] if len(results) == 2 else (results[1], results[2]))
+    if count == 1:
+        return tuple(results)
+    return (
+        (results[0], (results[1], results[2]), (results[3], results[4]))
+        if return_states
+        else (results[0], (results[1], results[2]))
+    )
 
 
 def _check_dtype(input: Tensor, weight: Tensor) -> None:
@@ -87,10 +104,14 @@ def _call(
     )
 
 
-def _run(layer: Any, call: Call) -> list[Tensor]:
+def _run(layer: Any, call: Call, return_states: bool) -> list[Tensor]:
+    between = None
     if layer.dropout and layer.training:
-        return run_stack(call, functools.partial(nn.functional.dropout, p=layer.dropout))
-    return run_stack(call, None)
+        between = functools.partial(nn.functional.dropout, p=layer.dropout)
+    if layer._varied or return_states:
+        variant, gains = variant_of(layer), gains_of(layer)
+        return run_scanned(call, variant, gains, layer.training, between, return_states)
+    return run_stack(call, between)
 
 
 def _run_padded(
@@ -100,6 +121,7 @@ def _run_padded(
     states: list[Tensor],
     lengths: Any,
     resets: Any,
+    return_states: bool,
 ) -> list[Any]:
     rank = input.dim()
     if rank != 3 and rank != 2:
@@ -117,9 +139,11 @@ def _run_padded(
         input, states = input.unsqueeze(1), [state.unsqueeze(1) for state in states]
     elif layer.batch_first:
         input = input.transpose(0, 1)
-    results = _run(layer, _call(layer, weights, input, states, None, lengths, resets))
+    results = _run(
+        layer, _call(layer, weights, input, states, None, lengths, resets), return_states
+    )
     if rank == 2:
-        return [result.squeeze(1) for result in results]
+        return [result.squeeze(-2) for result in results]
     return [results[0].transpose(0, 1), *results[1:]] if layer.batch_first else results
 
 
@@ -130,6 +154,7 @@ def _run_packed(
     states: list[Tensor],
     lengths: Any,
     resets: Any,
+    return_states: bool,
 ) -> list[Any]:
     if lengths is not None:
         raise ValueError("lengths: expected None with a PackedSequence, which has its own")
@@ -141,6 +166,6 @@ def _run_packed(
     if not states:
         shapes = state_shapes(call, inputs.packed_batch(input))
         call = replace(call, states=[input.data.new_zeros(shape) for shape in shapes])
-    output, *finals = _run(layer, call)
+    output, *finals = _run(layer, call, return_states)
     packed = PackedSequence(output, input.batch_sizes, input.sorted_indices, input.unsorted_indices)
     return [packed, *inputs.reorder(finals, input.unsorted_indices)]

@@ -51,17 +51,3 @@ def clip_bounds(name: str, clip: Any) -> tuple[float, float] | None:
     if not bounds[0] <= bounds[1]:
         raise ValueError(f"{name}: expected a bound of at least 0, or min <= max, got {clip!r}")
     return float(bounds[0]), float(bounds[1])
-
-
-def changed_options(layer: Any) -> dict[str, Any]:
-    return {
-        n: getattr(layer, n) for n, default in OUR_OPTIONS.items() if getattr(layer, n) != default
-    }
-
-
-def options_torch_lacks(layer: Any) -> dict[str, Any]:
-    lacking = changed_options(layer)
-    lacking.pop("algorithm", None)  # it never changes the function computed
-    if layer.proj_size == layer.hidden_size:
-        lacking["proj_size"] = layer.proj_size
-    return lacking

@@ -10,7 +10,8 @@ from torch.nn.utils import parametrize
 
 from .._core import patches
 from . import fx
-from .options import OUR_OPTIONS, options_torch_lacks
+from .options import OUR_OPTIONS
+from .variants import options_torch_lacks
 from .weights import cache_weights, drop_cached_weights
 
 OURS: dict[type, type] = {}  # by the class in torch.nn

@@ -16,6 +16,7 @@ from .._core.native import ops
 from .._core.tangents import has_tangent
 from .._reference.gradients import pull_back, reference_gradients
 from . import vmap
+from .curvature import second_derivatives
 from .recipe import STEP_COUNT, Recipe, Wants, tensors_of
 
 
@@ -158,7 +159,7 @@ class Backward(Function):
     """Keeps first derivatives on the native kernel even with create_graph=True.
 
     Takes the recipe, the wanted gradients, the output, both reserves, the gradients of the three
-    results, and the call's tensors. Only its own backward needs the reference.
+    results, and the call's tensors. Its own backward is a scan, or else the reference's.
     """
 
     @staticmethod
@@ -168,12 +169,20 @@ class Backward(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.recipe, ctx.wants = inputs[:2]
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs[5:])
 
     @staticmethod
-    def backward(ctx: Any, *grad_grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_grads: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         grads, call = saved[:3], ctx.recipe.call(saved[3:])
+        needs, remaining = ctx.needs_input_grad[8:-STEP_COUNT], iter(grad_grads)
+        tangents = [
+            next(remaining) if want else None
+            for want in ctx.recipe.per_tensor(ctx.wants, len(needs))
+        ]
+        if by_scan := second_derivatives(call, grads, tangents, needs):
+            return *[None] * 5, *by_scan[0], *by_scan[1], *[None] * STEP_COUNT
         given = {i: grad for i, grad in enumerate(grads) if grad is not None}
 
         def first_order(*tensors: Tensor) -> list[Tensor]:

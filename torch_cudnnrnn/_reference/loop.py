@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from .._core.arguments import Call
 from .._core.call import (
@@ -19,9 +18,8 @@ from .._core.call import (
     named_weights,
     replace,
 )
-from .._core.cells import CELLS
 from .._core.private import autocast_is_on
-from .cells import STEPS
+from .cells import STEPS, input_product, plain
 
 
 def reference(call: Call) -> list[Tensor]:
@@ -88,29 +86,15 @@ def _masks(call: Call, reverse: bool) -> tuple[Tensor | None, Tensor | None]:
 def _direction(
     call: Call, weights: dict[str, Tensor], states: list[Tensor], reverse: bool
 ) -> list[Tensor]:
-    def clip(memory: Tensor) -> Tensor:
-        if call.clip_min is None or call.clip_max is None:
-            return memory
-        low, high = (memory.new_full((), bound) for bound in (call.clip_min, call.clip_max))
-        if call.clip_nan:
-            memory = torch.where(memory.isnan(), low, memory)
-        return torch.where(memory < low, low, torch.where(memory > high, high, memory))
-
     inside, anew = _masks(call, reverse)
     x = call.input if inside is None else torch.where(inside, call.input, 0)
-    if "weight_ih" in weights:
-        from_input = linear(x, weights["weight_ih"], weights.get("bias_ih"))
-    else:
-        from_input = torch.cat([x] * CELLS[call.cell].gates, -1) + weights.get("bias_ih", 0)
+    from_input, kind = input_product(call.cell, x, weights), plain(call)
 
     steps = list(enumerate(from_input.unbind()))
     outputs = []
     for t, step_input in steps[::-1] if reverse else steps:
         previous = states if anew is None else [torch.where(anew[t], 0, s) for s in states]
-        from_state = linear(previous[0], weights["weight_hh"], weights.get("bias_hh"))
-        new = STEPS[call.cell](step_input, from_state, previous, clip)
-        if call.proj_size:
-            new[0] = linear(new[0], weights["weight_hr"])
+        new = STEPS[call.cell](step_input, previous[0], previous, weights, kind)
         if inside is not None:
             new = [torch.where(inside[t], n, s) for n, s in zip(new, states, strict=True)]
         states = new

@@ -94,10 +94,12 @@ bool try_run(const Job<T>& job, const ThreadPool& pool) {
     own_bytes[member] = own.used(), team_bytes = team.used();
   }
   Outputs<T> outputs(job, division);
-  std::vector<char*> own_memory(threads), team_memory(division.groups);
+  // Apart, so that a small call is not rounded up to huge pages, and backward can reuse forward's.
+  std::vector<Scratch> own_memory(threads);
+  for (int64_t i = 0; i < threads; ++i)
+    own_memory[i].reset(take_block(own_bytes[i % division.team]));
+  std::vector<char*> team_memory(division.groups);
   const auto carve = [&](Carver carver) {
-    for (int64_t i = 0; i < threads; ++i)
-      own_memory[i] = carver.take<char>(own_bytes[i % division.team]);
     for (char*& memory : team_memory) memory = carver.take<char>(team_bytes);
     outputs.carve(carver);
     return carver.used();
@@ -110,7 +112,7 @@ bool try_run(const Job<T>& job, const ThreadPool& pool) {
     // A step may take the logarithm of a tiny number, where the built-in cells only add it up.
     const FloatMode mode(Subnormals::kKept);
     const int64_t group = thread / division.team;
-    Carver own(own_memory[thread]), team(team_memory[group]);
+    Carver own(own_memory[thread]->data), team(team_memory[group]);
     outputs.zero_own(thread);
     interpret(job, {division, group, thread % division.team, &barriers[group], outputs.of(thread)},
               own, team);

@@ -1,0 +1,108 @@
+"""A stack of layers as scans, for the options that no built-in cell has."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout
+
+from .._core.arguments import Call
+from .._core.call import directions, initial_states, map_differentiable, named_weights
+from .._core.native import ops
+from .._core.private import autocast_is_on, compiling
+from .._ops.autocast import is_cast
+from .._reference.cells import STEPS, Variation, Weights, input_product
+from .._reference.loop import through_padding
+from .scan_call import checked_scan
+from .variants import Variant, check_rates
+
+
+def run_scanned(
+    call: Call,
+    variant: Variant,
+    gains: list[Weights],
+    training: bool,
+    between: Callable[[Tensor], Tensor] | None,
+    return_states: bool,
+) -> list[Tensor]:
+    """The output and the final states; then, if asked, each state after every step."""
+    check_rates(variant)
+    dtype, device = call.input.dtype, call.input.device.type
+    run = functools.partial(_run_stack, variant, gains, training, between, return_states)
+    if autocast_is_on(device) and all(map(is_cast, [call.input, *call.states, *call.weights])):
+        dtype, call = torch.get_autocast_dtype(device), map_differentiable(call, Tensor.float)
+    if not compiling():
+        ops.check.default(*call)
+    # As in the engine's own cells, a long sum in half precision is not worth its rounding.
+    if call.input.dtype in (torch.float16, torch.bfloat16):
+        call = map_differentiable(call, Tensor.float)
+    if autocast_is_on(device):
+        with torch.autocast(device, enabled=False):
+            return [result.to(dtype) for result in run(call)]
+    return [result.to(dtype) for result in run(call)]
+
+
+def _run_stack(
+    variant: Variant,
+    gains: list[Weights],
+    training: bool,
+    between: Any,
+    return_states: bool,
+    call: Call,
+) -> list[Tensor]:
+    if call.batch_sizes is not None:
+        padded = functools.partial(_run_stack, variant, gains, training, between, return_states)
+        return through_padding(call, call.batch_sizes, padded)
+    clip = call.clip_min, call.clip_max, call.clip_nan
+    kind = Variation(
+        call.cell, *clip, variant.activation, variant.recurrent_activation, variant.reset_after
+    )
+    starts, passes, count = initial_states(call), named_weights(call), directions(call)
+    flowing, finals, histories = call.input, [], []
+    for layer in range(call.num_layers):
+        flowing = between(flowing) if layer and between is not None else flowing
+        outputs = []
+        for index in range(layer * count, (layer + 1) * count):
+            weights = passes[index] | {
+                role: gain.to(flowing.dtype) for role, gain in gains[index].items()
+            }
+            states = [state[index] for state in starts]
+            mask = None
+            if training and variant.recurrent_dropout:
+                mask = dropout(torch.ones_like(states[0]), variant.recurrent_dropout)
+            step = functools.partial(
+                _step, weights, kind, mask, variant.zoneout, training, return_states
+            )
+            final, history = checked_scan(
+                step, states, flowing, call.lengths, call.resets, index % count == 1, False
+            )
+            outputs.append(history[0])
+            finals.append(final)
+            histories.append(history)
+        flowing = outputs[0] if count == 1 else torch.cat(outputs, -1)
+    results = [flowing, *[torch.stack([final[i] for final in finals]) for i in range(len(starts))]]
+    for i in range(len(starts) if return_states else 0):
+        results.append(torch.stack([history[i] for history in histories], 1))
+    return results
+
+
+def _step(
+    weights: Weights,
+    kind: Variation,
+    mask: Tensor | None,
+    zoneout: float,
+    training: bool,
+    return_states: bool,
+    states: list[Tensor],
+    x: Tensor,
+) -> tuple[list[Tensor], list[Tensor]]:
+    h = states[0]
+    from_input = input_product(kind.cell, x, weights)
+    new = STEPS[kind.cell](from_input, h if mask is None else h * mask, states, weights, kind)
+    if zoneout and training:
+        new[0] = torch.where(torch.empty_like(h).bernoulli_(zoneout) != 0, h, new[0])
+    elif zoneout:
+        new[0] = zoneout * h + (1 - zoneout) * new[0]
+    return new, new if return_states else new[:1]
