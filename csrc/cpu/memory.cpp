@@ -53,13 +53,13 @@ BlockStore& block_store() {
   return *store;
 }
 
-Block* new_block(size_t least_bytes) {
-  // Packed weights on one huge page cannot collide with each other in the L2 cache.
-  const size_t bytes = least_bytes > kHugePage / 2 ? round_up(least_bytes, kHugePage) : least_bytes;
+Block* new_block(size_t least_bytes, bool whole_huge_pages) {
+  const bool rounded = whole_huge_pages && least_bytes > kHugePage / 2;
+  const size_t bytes = rounded ? round_up(least_bytes, kHugePage) : least_bytes;
   return new Block{allocate(bytes), bytes};
 }
 
-Block* stored_or_new_block(size_t least_bytes) {
+Block* stored_or_new_block(size_t least_bytes, bool whole_huge_pages) {
   BlockStore& store = block_store();
   const std::lock_guard lock(store.mutex);
   const auto fitting = store.blocks.lower_bound(least_bytes);
@@ -70,17 +70,17 @@ Block* stored_or_new_block(size_t least_bytes) {
   // The new block will serve what these did, so that growing sizes leave no trail behind.
   store.drop(store.blocks.lower_bound(least_bytes / 2), fitting);
   try {
-    return new_block(least_bytes);
+    return new_block(least_bytes, whole_huge_pages);
   } catch (const std::runtime_error&) {
     store.drop(store.blocks.begin(), store.blocks.end());
-    return new_block(least_bytes);
+    return new_block(least_bytes, whole_huge_pages);
   }
 }
 
 }  // namespace
 
-Block* take_block(size_t least_bytes) {
-  Block* block = stored_or_new_block(least_bytes);
+Block* take_block(size_t least_bytes, bool whole_huge_pages) {
+  Block* block = stored_or_new_block(least_bytes, whole_huge_pages);
 #ifdef __SANITIZE_ADDRESS__
   ASAN_POISON_MEMORY_REGION(block->data, block->bytes);
   ASAN_UNPOISON_MEMORY_REGION(block->data, least_bytes);

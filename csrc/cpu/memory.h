@@ -18,7 +18,9 @@ struct Block {
   char* data;
   size_t bytes;
 };
-Block* take_block(size_t least_bytes);
+// Packed weights on one huge page cannot collide with each other in the L2 cache, so a block for
+// large ones is rounded up to whole pages.
+Block* take_block(size_t least_bytes, bool whole_huge_pages = true);
 void release_block(Block* block);
 
 struct ReleaseBlock {

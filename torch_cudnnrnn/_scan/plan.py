@@ -44,7 +44,9 @@ class Plan:
         ys = self._outputs[count:]
         self.random = [new[node] for node in recording.random] if any(needs) else []
         wanted = [self.gradients[i] for i in sorted(self.live) if i in self.gradients]
-        kept = choose_reserve([*self._outputs, *self.random], wanted, self._others, native)
+        kept = choose_reserve(
+            [*self._outputs, *self.random], wanted, {*self._others, *self.random}, native
+        )
         self.reserve = [*dict.fromkeys([*self.random, *kept])]
         hidden = [node for node in self.reserve if node.varying and node not in ys]
         loop = Loop(

@@ -38,6 +38,7 @@ void cut_into_pieces(Division& division, const Program& program, int64_t steps,
   const double cache = private_cache_bytes();
   // Weights that do not stay in cache are fetched anew for each tile or block.
   const bool cached = (bytes.cycle_weights + bytes.block_weights) / division.team <= 0.6 * cache;
+  division.weights_fill_cache = bytes.cycle_weights / division.team > 0.6 * cache;
   const double least_rows = program.across_rows    ? 64
                             : !bytes.cycle_weights ? 1
                                                    : (cached ? 24 : 48);

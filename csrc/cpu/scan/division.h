@@ -12,6 +12,7 @@ struct Division {
   int64_t tile_rows = 1;  // that a team takes through all the steps together
   int64_t block_steps = 1;
   int64_t least_shared_weights = 0;
+  bool weights_fill_cache = false;
 
   int64_t threads() const { return groups * team; }
   int64_t member_rows() const { return ceil_div(tile_rows, team); }

@@ -13,7 +13,7 @@
   X(add, 2) X(sub, 2) X(mul, 2) X(div, 2) X(maximum, 2) X(minimum, 2)                              \
   X(lt, 2) X(le, 2) X(eq, 2) X(ne, 2) X(pow, 2) X(fmod, 2) X(atan2, 2) X(copysign, 2)              \
   X(sigmoid_backward, 2) X(tanh_backward, 2)                                                       \
-  X(where, 3) X(muladd, 3)
+  X(where, 3) X(muladd, 3) X(submul, 3)
 
 // Reductions, over the dimensions along which the result does not move: a struct in
 // kernels/folds.h.

@@ -94,17 +94,17 @@ bool try_run(const Job<T>& job, const ThreadPool& pool) {
     own_bytes[member] = own.used(), team_bytes = team.used();
   }
   Outputs<T> outputs(job, division);
-  // Apart, so that a small call is not rounded up to huge pages, and backward can reuse forward's.
+  // Apart, so that backward can reuse forward's.
   std::vector<Scratch> own_memory(threads);
   for (int64_t i = 0; i < threads; ++i)
-    own_memory[i].reset(take_block(own_bytes[i % division.team]));
+    own_memory[i].reset(take_block(own_bytes[i % division.team], division.weights_fill_cache));
   std::vector<char*> team_memory(division.groups);
   const auto carve = [&](Carver carver) {
     for (char*& memory : team_memory) memory = carver.take<char>(team_bytes);
     outputs.carve(carver);
     return carver.used();
   };
-  const Scratch scratch(take_block(carve(Carver())));
+  const Scratch scratch(take_block(carve(Carver()), false));
   carve(Carver(scratch->data));
 
   std::vector<Barrier> barriers(division.groups + 1);

@@ -7,6 +7,9 @@ from typing import Any
 from .program import MOST_RANK, Buffer, Instruction, Kind, Shape, View, dense_strides, replaced
 from .values import MIXES_ROWS, Axis, UnsupportedError, Value
 
+# An operation, the one that made an operand, and the function that does both.
+_JOINED = {"add": ("mul", "muladd"), "mul": ("sub", "submul")}
+
 
 def broadcast(shapes: Sequence[Shape]) -> Shape:
     rank = max(map(len, shapes))
@@ -23,7 +26,7 @@ class Builder:
         self.pool = Buffer(Kind.FIXED, (0,), "numbers")
         self._pooled: dict[str, int] = {}
         self._results: dict[Any, View] = {}
-        self._factors: dict[Buffer, tuple[View, tuple[View, ...]]] = {}
+        self._origins: dict[Buffer, tuple[str, View, tuple[View, ...]]] = {}
 
     def row_shape(self, shape: Shape, axis: Axis | None) -> Shape:
         return shape if axis is None else replaced(shape, axis.dim, shape[axis.dim] // self.batch)
@@ -97,26 +100,31 @@ class Builder:
 
     def apply(self, operation: str, *operands: Any) -> Value:
         views, shape, axis = self.spread(*operands)
-        if operation == "add":
-            for product, other in (views, views[::-1]):
-                if operation == "add" and (factors := self.factors(product)):
-                    operation, views = "muladd", [*factors, other]
+        given = operation, tuple(views)
+        inner, joined = _JOINED.get(operation, ("", ""))
+        for first, second in (views, views[::-1]) if inner else ():
+            if parts := self._operands_of(inner, first):
+                operation, views = joined, [*parts, second]
+                break
         # Along a dimension where no operand moves, one element will do.
         row = views[0].shape
         least = tuple(size if any(v.strides[d] for v in views) else 1 for d, size in enumerate(row))
         views = [view._replace(shape=least) for view in views]
         result = self._compute(operation, views, least)
-        if operation == "mul":
-            self._factors[result.buffer] = result, tuple(views)
+        self._origins[result.buffer] = (
+            given[0],
+            result,
+            tuple(v._replace(shape=least) for v in given[1]),
+        )
         return Value(self, result.expand(row), shape, axis)
 
-    def factors(self, view: View) -> tuple[View, ...] | None:
-        """If it is the whole of a product. That product is dropped if nothing else needs it."""
-        result, factors = self._factors.get(view.buffer, (None, None))
-        return factors if result == view else None
+    def _operands_of(self, operation: str, view: View) -> tuple[View, ...]:
+        """If it is the whole result of that operation, which is dropped if nothing else needs it."""
+        origin = self._origins.get(view.buffer)
+        return origin[2] if origin and origin[:2] == (operation, view) else ()
 
     def summands(self, view: View) -> tuple[str, tuple[View, ...]]:
-        factors = self.factors(view)
+        factors = self._operands_of("mul", view)
         return ("dot", factors) if factors else ("sum", (view,))
 
     def fold(self, operation: str, value: Value, dims: Sequence[int]) -> Value:

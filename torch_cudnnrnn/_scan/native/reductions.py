@@ -123,8 +123,8 @@ def _layer_norm_backward(
     grad, x, mean, rstd = x.builder.aligned(grad, x, mean, rstd)
     dims, normal = _dims(x, range(-len(shape), 0)), (x - mean) * rstd
     grad, count = grad if gain is None else grad * gain, _count(x, dims)
-    centred = grad - total(grad, dims) / count
-    return ((normal * (total(grad * normal, dims) / -count) + centred) * rstd,)
+    centred = (grad - total(grad, dims) / count) * rstd
+    return (normal * (total(grad * normal, dims) * rstd / -count) + centred,)
 
 
 def _cumsum(x: Value, dim: int, *, dtype: Any = None) -> Value:

@@ -75,6 +75,7 @@ template <class V> RNN_INLINE V sub(V x, V y) { return x - y; }
 template <class V> RNN_INLINE V mul(V x, V y) { return x * y; }
 template <class V> RNN_INLINE V div(V x, V y) { return x / y; }
 template <class V> RNN_INLINE V muladd(V x, V y, V z) { return rounded(x * y) + z; }
+template <class V> RNN_INLINE V submul(V x, V y, V z) { return (x - y) * z; }
 template <class V> RNN_INLINE V maximum(V x, V y) { return x != x ? x : (x > y ? x : y); }
 template <class V> RNN_INLINE V minimum(V x, V y) { return x != x ? x : (x < y ? x : y); }
 template <class V> RNN_INLINE V lt(V x, V y) { return x < y ? all<V>(1) : V{}; }

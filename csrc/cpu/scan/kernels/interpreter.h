@@ -36,15 +36,26 @@ class StepInterpreter {
     T **first, **second;
   };
 
+  // One whose rows come first.
+  struct Stream {
+    size_t buffer;
+    int64_t row_width;
+  };
+
   StepInterpreter(const scan::Job<T>& job, const scan::Seat<T>& seat, Carver& own, Carver& team)
       : job_(job),
         seat_(seat),
         program_(job.program),
         division_(seat.division),
         scratch_(own.take<T*>(program_.buffers.size())),
-        bound_(own.take<Bound>(program_.instructions.size())) {
+        bound_(own.take<Bound>(program_.instructions.size())),
+        streams_(own.take<Stream>(program_.buffers.size())) {
     for (size_t b = 0; b < program_.buffers.size(); ++b) {
       const scan::Buffer& buffer = program_.buffers[b];
+      if (streams_ && buffer.kind == Kind::kStream && !buffer.shape.empty() &&
+          buffer.shape[0] == program_.batch) {
+        streams_[stream_count_++] = {b, buffer.width / program_.batch};
+      }
       if (!buffer.is_scratch() || buffer.kind == Kind::kNextState) continue;
       const int64_t steps =
           buffer.kind == Kind::kStep ? 1 : division_.block_steps + (buffer.kind == Kind::kState);
@@ -115,7 +126,10 @@ class StepInterpreter {
       steps_ = std::min(division_.block_steps, job_.steps - first);
       bind(job_.reverse ? job_.steps - 1 - first : first);
       run_phase(scan::kBefore, 0);
-      for (int64_t step = 0; step < steps_; ++step) run_phase(scan::kCycle, step);
+      for (int64_t step = 0; step < steps_; ++step) {
+        fetch_ahead(first + steps_ + step);
+        run_phase(scan::kCycle, step);
+      }
       run_phase(scan::kAfter, 0);
       const bool last = first + steps_ == job_.steps;
       for_each_state([&](size_t b, int64_t width) {
@@ -123,6 +137,17 @@ class StepInterpreter {
         if (!last) return copy_row(newest, rows_ * width, scratch_[b]);
         move_state(newest, width, rows_, seat_.outputs[b] + first_row_ * width);
       });
+    }
+  }
+
+  // A tile's rows are short pieces of each stream, which the processor would not foresee.
+  void fetch_ahead(int64_t step) const {
+    if (step >= job_.steps) return;
+    for (int64_t i = 0; i < stream_count_; ++i) {
+      const auto [b, width] = streams_[i];
+      const int64_t time = job_.reverse ? job_.steps - 1 - step : step;
+      prefetch_row(job_.inputs[b] + time * job_.step_strides[b] + first_row_ * width,
+                   rows_ * width);
     }
   }
 
@@ -266,6 +291,8 @@ class StepInterpreter {
   const scan::Division& division_;
   T** scratch_;
   Bound* bound_;
+  Stream* streams_;
+  int64_t stream_count_ = 0;
   char* outer_memory_;
   size_t outer_bytes_ = 0;
   RowLists own_lists_, team_lists_;
