@@ -111,7 +111,7 @@ def _layer_norm(x: Value, shape: Any, gain: Any, bias: Any, eps: float) -> tuple
     dims = _dims(x, range(-len(shape), 0))
     mean = _mean(x, dims)
     centred = x - mean
-    rstd = 1 / sqrt(_mean(centred * centred, dims) + eps)
+    rstd = 1 / sqrt(total(centred * centred, dims) * (1 / _count(x, dims)) + eps)
     y = centred * rstd if gain is None else centred * rstd * gain
     return y if bias is None else y + bias, mean, rstd
 
@@ -124,7 +124,7 @@ def _layer_norm_backward(
     dims, normal = _dims(x, range(-len(shape), 0)), (x - mean) * rstd
     grad, count = grad if gain is None else grad * gain, _count(x, dims)
     centred = (grad - total(grad, dims) / count) * rstd
-    return (normal * (total(grad * normal, dims) * rstd / -count) + centred,)
+    return (normal * (total(grad * normal, dims) * (rstd / -count)) + centred,)
 
 
 def _cumsum(x: Value, dim: int, *, dtype: Any = None) -> Value:
