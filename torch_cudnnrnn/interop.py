@@ -209,6 +209,9 @@ def to_keras(module: nn.RNNBase) -> list[Array]:
         "input_mode='skip_input'": layout.skip_input,
         "cell_clip": getattr(module, "cell_clip", None) is not None,
         "layer_norm": variant.layer_norm,
+        "an activation with weights": any(
+            isinstance(option, nn.Module) and list(option.parameters()) for option in variant
+        ),
         "zoneout": variant.zoneout > 0,
     }
     for option, used in lacking.items():

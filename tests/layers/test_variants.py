@@ -338,3 +338,29 @@ def test_keras_activations_and_a_reset_before_gru_without_bias():
     )
     with pytest.raises(ValueError, match="'hard_sigmoid' differs between releases"):
         cr.interop.from_keras(weights, "gru", recurrent_activation="hard_sigmoid")
+
+
+def test_an_activation_that_works_in_place():
+    layers = [cr.LSTM(4, 4, activation=nn.ELU(inplace=flag)).double() for flag in (True, False)]
+    layers[0].load_state_dict(layers[1].state_dict())
+    x = torch.randn(5, 3, 4, dtype=torch.float64, requires_grad=True)
+    assert_same(*[with_gradients(tree_leaves(layer(x)), [x]) for layer in layers])
+    with torch.no_grad():
+        assert_same(*[layer(x) for layer in layers])
+
+
+def test_an_activation_with_half_precision_weights():
+    layer, x = cr.GRU(4, 4, activation=nn.PReLU()).bfloat16(), torch.randn(5, 3, 4).bfloat16()
+    assert_same(layer(x), layer.float()(x.float()), 0.03)
+    with pytest.raises(ValueError, match="an activation with weights"):
+        cr.interop.to_keras(layer)
+
+
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_a_rate_that_changes_under_compile(dynamic, fresh_compiler):
+    layer, x = cr.GRU(4, 4, zoneout=0.2).eval(), torch.randn(5, 3, 4)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for layer.zoneout in 0.2, 0.6, 0.7:
+        assert_same(compiled(x), layer(x), 1e-6)
+    layer.train().zoneout = 1.0
+    assert not compiled(x)[0].any()

@@ -23,7 +23,7 @@ STANDARD = CODES["standard"]
 _MOST_WINNERS = 1024
 _TIMED_RUNS = 3
 _TRIAL_STEPS = 8
-# Relative. The smallest fault seen gave 0.09, but rounding can flip a relu or blur bfloat16 as much.
+# Relative. The smallest fault seen gave 0.09, but a flipped relu or bfloat16 can give as much.
 _MOST_DIFFERENCE, _MOST_COARSE_DIFFERENCE = 0.02, 0.2
 _agreeing: set[Any] = set()
 _winners: OrderedDict[Any, int] = OrderedDict()

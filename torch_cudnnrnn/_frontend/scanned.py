@@ -57,7 +57,11 @@ def _run_stack(
         return through_padding(call, call.batch_sizes, padded)
     clip = call.clip_min, call.clip_max, call.clip_nan
     kind = Variation(
-        call.cell, *clip, variant.activation, variant.recurrent_activation, variant.reset_after
+        call.cell,
+        *clip,
+        _harmless(variant.activation),
+        _harmless(variant.recurrent_activation),
+        variant.reset_after,
     )
     starts, passes, count = initial_states(call), named_weights(call), directions(call)
     flowing, finals, histories = call.input, [], []
@@ -86,6 +90,18 @@ def _run_stack(
     for i in range(len(starts) if return_states else 0):
         results.append(torch.stack([history[i] for history in histories], 1))
     return results
+
+
+def _harmless(function: Any) -> Any:
+    if function is torch.tanh or function is torch.sigmoid:
+        return function
+    return functools.partial(_on_a_copy, function)
+
+
+def _on_a_copy(function: Any, x: Tensor) -> Tensor:
+    """It may work in place, and its own weights may be narrower than the rest is computed."""
+    own = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
+    return function(x.to(own[0].dtype if own else x.dtype, copy=True)).to(x.dtype)  # type: ignore[no-any-return]
 
 
 def _step(

@@ -1,7 +1,7 @@
 """Second derivatives of the `rnn` operator, as one scan and its backward.
 
 The first derivative maps the results' gradients g to J'g. Given a gradient v for that, its own
-gradients are those of g'Jv, and Jv is a recurrence too: the cell, carrying a tangent with each state.
+gradients are those of g'Jv, and Jv is a recurrence too: the cell with a tangent for each state.
 """
 
 import functools

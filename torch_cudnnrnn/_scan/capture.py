@@ -158,9 +158,7 @@ def _explain_failure(error: BaseException) -> tuple[str, bool]:
     while cause := chain[-1].__cause__:
         chain.append(cause)
     text = "\n".join(map(str, reversed(chain)))
-    frames: Any = next(
-        (e.real_stack for e in reversed(chain) if getattr(e, "real_stack", None)), []
-    )  # type: ignore[attr-defined]
+    frames: Any = next(filter(None, [getattr(e, "real_stack", None) for e in chain[::-1]]), [])
     line = users_line([(frame.filename, frame.lineno) for frame in frames])
     plain = next((reason for words, reason in _PLAIN_REASONS.items() if words in text), None)
     lines = [line.strip() for line in text.splitlines() if line.strip()] or [type(error).__name__]

@@ -63,13 +63,18 @@ class _WholeScan(private.for_scan("BaseHOP")):  # type: ignore[misc]
         tensors = [operand for operand in given if isinstance(operand, Tensor)]
         if not any(map(private.for_scan("is_fake"), tensors)):
             return graph.in_returned_order(_run(graph, given))
-        is_tensor = tuple(isinstance(operand, Tensor) for operand in given)
+        kinds = tuple(map(_kind, given))
         call = _Call(
-            graph, is_tensor, autocast_of(graph.arguments(given)[1][0]), torch.is_grad_enabled()
+            graph, kinds, autocast_of(graph.arguments(given)[1][0]), torch.is_grad_enabled()
         )
         if call not in _calls:
             _calls.append(call)
-        sizes = [operand for operand in given if not isinstance(operand, Tensor)]
+        sizes = [operand for operand in given if _kind(operand) is int]
+        tensors += [
+            torch.scalar_tensor(operand, dtype=torch.float64, device="cpu")
+            for operand in given
+            if _kind(operand) is float
+        ]
         return graph.in_returned_order(_Opaque.apply(_calls.index(call), sizes, *tensors))
 
 
@@ -99,13 +104,20 @@ def _run(graph: StepGraph, given: Sequence[Any]) -> list[Tensor]:
 
 class _Call(NamedTuple):
     graph: StepGraph
-    is_tensor: tuple[bool, ...]
+    kinds: tuple[type, ...]  # floats travel as tensors, after the others
     autocast: Any  # a compiled graph runs with it off
     training: bool
 
-    def operands(self, tensors: Tensors, sizes: Sequence[Any]) -> list[Any]:
-        kinds = {True: iter(tensors), False: iter(sizes)}
-        return [next(kinds[is_tensor]) for is_tensor in self.is_tensor]
+    def operands(self, tensors: Tensors, sizes: Sequence[Any], fake: bool = False) -> list[Any]:
+        floats = (0.5 if fake else t.item() for t in tensors[self.kinds.count(Tensor) :])
+        given: dict[type, Any] = {Tensor: iter(tensors), int: iter(sizes), float: floats}
+        return [next(given[kind]) for kind in self.kinds]
+
+
+def _kind(operand: Any) -> type:
+    if isinstance(operand, Tensor):
+        return Tensor
+    return float if isinstance(operand, (float, torch.SymFloat)) else int
 
 
 _calls: list[_Call] = []
@@ -193,7 +205,7 @@ def _forward_shapes(
     first: Tensor, number: int, tensors: Tensors, sizes: Sequence[Any], needs: Any
 ) -> list[Tensor]:
     call = _calls[number]
-    given = call.operands(tensors, sizes)
+    given = call.operands(tensors, sizes, fake=True)
     with torch.no_grad(), autocast_as(call.autocast):
         results = call.graph.stand_ins(given)
     return [*results, torch.empty((), dtype=torch.int64, device="cpu")]

@@ -94,9 +94,24 @@ def _can_stay_a_tensor(number: fx.Node) -> bool:
         ]
         return any(isinstance(t, Tensor) and t.is_floating_point() and t.dim() > 0 for t in others)
 
-    given = number.all_input_nodes[0].meta.get("example_value")
-    return getattr(given, "dtype", torch.float64) == torch.float64 and all(
-        map(allows, number.users)
+    sources = [node.meta.get("example_value") for node in number.all_input_nodes]
+    is_double = all(getattr(source, "dtype", torch.float64) == torch.float64 for source in sources)
+    return is_double and all(map(allows, number.users))
+
+
+def _goes_as_a_tensor(operand: fx.Node) -> bool:
+    """Torch 2.16 hands a step the float itself, where earlier ones read it from a tensor."""
+    example = operand.meta["example_value"]
+    return isinstance(example, Tensor) or (
+        isinstance(example, torch.SymFloat) and _can_stay_a_tensor(operand)
+    )
+
+
+def _as_tensor(operand: Any) -> Tensor:
+    return (
+        operand
+        if isinstance(operand, Tensor)
+        else torch.tensor(operand, dtype=torch.float64, device="cpu")
     )
 
 
@@ -144,7 +159,7 @@ class StepGraph:
                 used |= dict.fromkeys(node.all_input_nodes)
         fx.node.map_arg(self._leave.args[:2], used.setdefault)
         operands = [(node, i) for i, node in enumerate(self._placeholders) if node in used]
-        self._tensors = [(n, i) for n, i in operands if isinstance(n.meta["example_value"], Tensor)]
+        self._tensors = [pair for pair in operands if _goes_as_a_tensor(pair[0])]
         self._numbers = [pair for pair in operands if pair not in self._tensors]
         # Of the tensors, from the end: a plan holds for one value of each of these too.
         self.read: list[int] = []
@@ -158,7 +173,7 @@ class StepGraph:
 
     def operands(self, given: Sequence[Any]) -> Operands:
         numbers = tuple([given[i] for _, i in self._numbers])
-        return Operands([given[i] for _, i in self._tensors], numbers)
+        return Operands([_as_tensor(given[i]) for _, i in self._tensors], numbers)
 
     def arguments(self, given: Sequence[Any]) -> Any:
         """Those of `enter`."""

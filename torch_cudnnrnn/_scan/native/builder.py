@@ -119,7 +119,7 @@ class Builder:
         return Value(self, result.expand(row), shape, axis)
 
     def _operands_of(self, operation: str, view: View) -> tuple[View, ...]:
-        """If it is the whole result of that operation, which is dropped if nothing else needs it."""
+        """If it is the whole result of that operation, which is dropped if unneeded."""
         origin = self._origins.get(view.buffer)
         return origin[2] if origin and origin[:2] == (operation, view) else ()
 
