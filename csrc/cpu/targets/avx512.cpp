@@ -7,13 +7,11 @@
 
 RNN_BEGIN_TARGET("avx512f,avx512dq,avx2,fma")
 #include "../kernels/table.h"
-#include "../scan/kernels/interpreter.h"
 RNN_END_TARGET
 
 namespace cudnnrnn::cpu {
-const scan::Interpreters kAvx512Interpreters{avx512::StepInterpreter<float>::interpret,
-                                             avx512::StepInterpreter<double>::interpret};
+// Step programs take the AVX2 kernels, since theirs have not run at this width.
 const Target kAvx512{"avx512", RNN_VECTOR_BYTES, avx512::kernels_for<float>,
-                     avx512::kernels_for<double>, &kAvx512Interpreters};
+                     avx512::kernels_for<double>, &kAvx2Interpreters};
 }  // namespace cudnnrnn::cpu
 #endif
