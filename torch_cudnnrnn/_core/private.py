@@ -213,6 +213,11 @@ def careful_tracing() -> Any:
     return for_scan("config").patch(_CAREFUL_TRACING)
 
 
+def sizes_as_given() -> Any:
+    """After a step of other sizes, torch's scan would trace all as symbols, and fail in 2.16."""
+    return for_scan("config").patch(automatic_dynamic_shapes=False)
+
+
 def traced_code() -> list[Any]:
     """The code objects that Dynamo has followed in this compilation."""
     return list(for_scan("TracingContext").get_traced_code())

@@ -2,10 +2,12 @@
 
 from __future__ import annotations  # Dynamo cannot evaluate those of inner functions
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._core import private
 from .fallback import python_scan
@@ -46,5 +48,6 @@ def exported_scan(
         step, init, rebuild(init, iter(states)), rebuild(xs, iter([x[0] for x in inputs]))
     )[1]
     given = [x.flip(0) if reverse else _fresh(x) for x in inputs]
-    finals, ys = _torch_scan(body, [_fresh(state) for state in states], given)
+    with contextlib.nullcontext() if is_dynamo_compiling() else private.sizes_as_given():
+        finals, ys = _torch_scan(body, [_fresh(state) for state in states], given)
     return list(finals), rebuild(y, iter([y.flip(0) if reverse else y for y in ys]))
