@@ -323,6 +323,7 @@ def test_refused_later():
         (lambda: cr.interop.to_keras(layer), "cannot express layer_norm"),
         (lambda: torch.fx.symbolic_trace(layer), "only as a submodule"),
         (lambda: layer(x, torch.zeros(1, 1, 4)), "hx"),
+        (lambda: torch.export.export(layer, (x, torch.zeros(2, 2, 4))), "hx: expected shape"),
         (lambda: layer(x[..., :2]), "input"),
         (lambda: layer(x, return_states=1), "return_states: expected a bool"),
     ]:

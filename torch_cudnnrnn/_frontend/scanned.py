@@ -16,6 +16,7 @@ from .._ops.autocast import is_cast
 from .._reference.cells import STEPS, Variation, Weights, input_product
 from .._reference.loop import through_padding
 from .scan_call import checked_scan
+from .stack import check_state_count
 from .variants import Variant, check_rates
 
 
@@ -33,6 +34,7 @@ def run_scanned(
     run = functools.partial(_run_stack, variant, gains, training, between, return_states)
     if autocast_is_on(device) and all(map(is_cast, [call.input, *call.states, *call.weights])):
         dtype, call = torch.get_autocast_dtype(device), map_differentiable(call, Tensor.float)
+    check_state_count(call)
     if not compiling():
         ops.check.default(*call)
     # As in the engine's own cells, a long sum in half precision is not worth its rounding.

@@ -36,13 +36,17 @@ def run_stack(call: Call, dropout: Callable[[Tensor], Tensor] | None) -> list[Te
     run = _run_with_autocast if any_autocast() else _run
     if dropout is None or call.num_layers == 1:
         return run(call)
-    # Slicing the states by layer would hide a wrong number of them from the operator.
+    check_state_count(call)
+    return layer_by_layer(call, run, dropout)
+
+
+def check_state_count(call: Call) -> None:
+    """Slicing the states by layer would hide a wrong number of them."""
     for state, shape in zip(call.states, state_shapes(call, 0), strict=False):
         if state.dim() != 3 or state.shape[0] != call.num_layers * directions(call):
             raise RuntimeError(
                 f"hx: expected shape [{shape[0]}, batch, {shape[2]}], got {list(state.shape)}"
             )
-    return layer_by_layer(call, run, dropout)
 
 
 def _run_with_autocast(call: Call) -> list[Tensor]:

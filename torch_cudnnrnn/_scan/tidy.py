@@ -112,7 +112,7 @@ class TidyTracer(Tracer):
     ) -> Any:
         """The gradient of max(dim). Any other index could be out of range, which must raise."""
         node, dim = self.node_of(index), dim % max(x.dim(), 1)
-        while node.name in VIEWS or node.name == "getitem":
+        while node.name in VIEWS or (node.name == "getitem" and node.args[1] == 1):
             node = node.args[0]
         shape = (*x.shape[:dim], 1, *x.shape[dim + 1 :])
         if (

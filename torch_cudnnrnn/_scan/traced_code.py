@@ -20,24 +20,18 @@ class Methods:
     def have_changed(self) -> bool:
         return any(
             members.get(name) is not member or function.__code__ is not code
-            for members, name, member, function, code in self._seen.values()
+            for members, name, member, function, code in list(self._seen.values())
         )
 
     def watch(self, functions: Sequence[Any], holders: Sequence[Any]) -> None:
         traced = set(functions)
-        for members in holders:
-            for name, member in (
-                members.items() if "__qualname__" not in members and "__module__" in members else ()
-            ):
+        of_classes = [h for h in holders if "__module__" in h and "__qualname__" not in h]
+        for members in of_classes:
+            for name, member in list(members.items()):
                 function = getattr(member, "__func__", None) or getattr(member, "fget", member)
                 if isinstance(function, types.FunctionType) and function in traced:
-                    self._seen[id(members), name] = (
-                        members,
-                        name,
-                        member,
-                        function,
-                        function.__code__,
-                    )
+                    seen = members, name, member, function, function.__code__
+                    self._seen[id(members), name] = seen
 
 
 def inspect_code(codes: Sequence[types.CodeType], stack_traces: str, methods: Methods) -> None:
