@@ -69,7 +69,7 @@ def test_the_demo_learns_and_both_losses_agree(name, encoding, tmp_path):
 
 
 def test_the_spiking_network_learns():
-    printed = run_example("spiking_network.py", "--steps", "80")
+    printed = run_example("spiking_network.py", "--steps", "400")
     assert min(map(float, re.findall(r"accuracy (\S+)", printed))) > 0.4  # chance is 0.1
 
 
