@@ -182,13 +182,15 @@ std::vector<int64_t> lengths_of_packed(const Tensor& batch_sizes, int64_t rows) 
   return lengths;
 }
 
-std::vector<uint8_t> read_resets(const Tensor& resets, Sizes input_sizes) {
+std::vector<uint8_t> read_resets(const Tensor& resets, Sizes input_sizes, Device device) {
   check_data(resets, named("resets"));
   const Sizes expected = input_sizes.slice(0, input_sizes.size() - 1);
   RNN_CHECK(resets.sizes().equals(expected), "resets: expected shape ", describe_sizes(expected),
             ", the time-major input's without its last dimension, got ",
             describe_sizes(resets.sizes()));
   std::vector<uint8_t> flags;
+  // Booleans cannot be out of range, and only the CPU engine uses the flags: spare a GPU the wait.
+  if (dtype_of(resets) == aoti_torch_dtype_bool() && device != host_device()) return flags;
   read_values(resets, "resets", [&](int64_t, double value) {
     RNN_CHECK(value == 0 || value == 1, "resets: expected only 0 and 1, got ", value);
     flags.push_back(value == 1);
@@ -314,7 +316,7 @@ Call::Call(const Arguments& given)
               describe_sizes(sizes));
     if (given.lengths) lengths = read_lengths(*given.lengths, steps, batch);
   }
-  if (given.resets) resets = read_resets(*given.resets, sizes);
+  if (given.resets) resets = read_resets(*given.resets, sizes, device);
 
   const int state_count = static_cast<int>(given.states.size());
   RNN_CHECK(state_count == 0 || state_count == model.info().states, "states: expected none or ",

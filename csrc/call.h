@@ -62,7 +62,7 @@ struct Call {
   int64_t steps, batch;
   int64_t rows;                  // of the input, padding included
   std::vector<int64_t> lengths;  // empty when every sequence has `steps`
-  std::vector<uint8_t> resets;   // one per row, or none
+  std::vector<uint8_t> resets;   // for the CPU engine: one per row, or none
 };
 
 }  // namespace cudnnrnn

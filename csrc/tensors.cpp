@@ -37,11 +37,12 @@ Tensor allocate(Sizes sizes, int32_t dtype, Device device, bool transposed) {
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(sizes.size(), sizes.data(), layout.strides, dtype, device.type,
                                device.index, &handle) != TORCH_SUCCESS) {
-    // The ABI drops torch's own message. Batch-size finders look for these words in it.
-    fail(device == host_device() ? "DefaultCPUAllocator: can't allocate memory"
-                                 : "CUDA out of memory.",
-         " (not enough memory for a ", describe_dtype(dtype), " tensor of shape ",
-         describe_sizes(sizes), " on ", describe_device(device), ")");
+    // The ABI drops torch's own message. On a CPU it would have had these words, which batch-size
+    // finders look for. A GPU can fail for other reasons, which _cudnn/driver.py finds out.
+    fail(device == host_device() ? "DefaultCPUAllocator: can't allocate memory: " : "",
+         "failed to allocate ", layout.elements * aoti_torch_dtype_element_size(dtype),
+         " bytes for a ", describe_dtype(dtype), " tensor of shape ", describe_sizes(sizes), " on ",
+         describe_device(device));
   }
   return Tensor(handle);
 }

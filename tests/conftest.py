@@ -2,6 +2,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+import warnings
 
 import pytest
 import stand_in
@@ -39,6 +40,7 @@ def _back_end(name):
     if name == "cuda":
         if not torch.cuda.is_available():
             pytest.skip("there is no GPU")
+        stand_in.forget()
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             yield "cuda"
     elif name == "stand_in":
@@ -47,7 +49,9 @@ def _back_end(name):
             pytest.fail(reason)
         if reason:
             pytest.skip(reason)
-        with stand_in.installed():
+        with stand_in.installed(), warnings.catch_warnings():
+            # Falling back would hide a fault in the driver.
+            warnings.filterwarnings("error", ".*(cuDNN refuses|differs from plain|wrong results)")
             yield "cpu"
     else:
         before = ops.cpu_targets(None)[0]

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ._core.call import ALGORITHMS
 from ._core.private import is_tracing
 from ._frontend import fx
-from ._frontend.layer import run_layer
+from ._frontend.layer import flatten_weights, run_layer
 from ._frontend.options import clip_bounds, one_of, plain_int, skips_input
 from ._frontend.twins import Twinned
 from ._frontend.twins import new_converted as new_converted  # pickles look for it here
@@ -101,6 +101,10 @@ class _Recurrent(Twinned, WeightsByName):
         for weight in current_weights(self):
             nn.init.uniform_(weight, -bound, bound)
         reset_gains(self)
+
+    def flatten_parameters(self) -> None:
+        """On a GPU, moves the weights into the block that cuDNN reads, to spare calls a copy."""
+        flatten_weights(self)
 
     def forward(
         self,

@@ -18,6 +18,7 @@ DeviceScope::DeviceScope(Device device) {
 STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CUDA, m) {
   m.impl("cudnn_forward", forward_kernel);
   m.impl("cudnn_backward", backward_kernel);
+  m.impl("cudnn_weight_offsets", weight_offsets_kernel);
 }
 
 }  // namespace cudnnrnn::cudnn

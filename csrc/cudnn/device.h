@@ -17,8 +17,9 @@ struct DeviceScope {
   cudaStream_t stream = nullptr;
 };
 
-// The kernels of cudnn_forward and cudnn_backward, which device.cpp registers.
+// The operators' kernels, which device.cpp registers.
 void forward_kernel(StableIValue* stack, uint64_t, uint64_t);
 void backward_kernel(StableIValue* stack, uint64_t, uint64_t);
+void weight_offsets_kernel(StableIValue* stack, uint64_t, uint64_t);
 
 }  // namespace cudnnrnn::cudnn

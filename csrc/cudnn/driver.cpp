@@ -5,9 +5,6 @@
 namespace cudnnrnn::cudnn {
 namespace {
 
-// cuDNN 9 does not document the least alignment that it needs; its widest loads are this wide.
-constexpr size_t kAlignment = 16;
-
 cudnnDataType_t data_type(int32_t dtype) {
   if (dtype == aoti_torch_dtype_float16()) return CUDNN_DATA_HALF;
   if (dtype == aoti_torch_dtype_bfloat16()) return CUDNN_DATA_BFLOAT16;
@@ -35,7 +32,7 @@ NetworkSpec spec_of(const Call& call, const Choice& choice) {
   RNN_CHECK(choice.math >= 0 && choice.math <= CUDNN_FMA_MATH,
             "math_type: expected a cudnnMathType_t, got ", choice.math);
   narrow(call.rows * call.model.input_size, "elements in the input");
-  narrow(call.rows * call.model.output_size(), "elements in the output");
+  narrow(call.rows * call.model.directions * call.model.gate_rows(), "elements in a layer's gates");
   const auto algorithm = static_cast<cudnnRNNAlgo_t>(choice.algorithm);
   // A packed batch of equal lengths lies in memory just as a full one does.
   const bool ragged = call.rows != call.steps * call.batch;
@@ -68,9 +65,10 @@ class Launch {
         y_descriptor_(spec_.type, spec_.packed, lengths_, call.model.output_size()),
         h_descriptor_(spec_.type, call.state_sizes(0)),
         c_descriptor_(spec_.type, call.state_sizes(1)),
-        lease_(call.device),
-        network_(lease_.network(spec_, call)),
-        weights_(network_.weights.pack(call)) {}
+        lease_(call.device, spec_),
+        network_(lease_.network(spec_, call)) {}
+
+  std::vector<int64_t> weight_offsets() const { return network_.weights.offsets(); }
 
   std::vector<Tensor> forward(std::optional<int64_t> least_reserve_bytes) {
     const auto mode = least_reserve_bytes ? CUDNN_FWD_MODE_TRAINING : CUDNN_FWD_MODE_INFERENCE;
@@ -81,33 +79,34 @@ class Launch {
     if (least_reserve_bytes) {
       results.push_back(bytes(std::max<int64_t>(sizes.reserve, *least_reserve_bytes)));
     }
-    const void* x = read(call_.arguments.input);
+    const void *x = read(call_.arguments.input), *weights = weight_space();
     const void *hx = initial_state(0), *cx = initial_state(1);
 
     CUDNN_CALL(cudnnRNNForward, lease_.handle(), network_.descriptor, mode,
                /*devSeqLengths=*/nullptr, x_descriptor_, x, y_descriptor_, writable(results[0]),
                h_descriptor_, hx, finals.h, c_descriptor(), cx, finals.c, network_.weights.bytes(),
-               weights_.const_data_ptr(), sizes.workspace, writable(workspace),
+               weights, sizes.workspace, writable(workspace),
                least_reserve_bytes ? sizes.reserve : 0,
                least_reserve_bytes ? writable(results.back()) : nullptr);
     return results;
   }
 
-  std::vector<Tensor> backward(const BackwardArguments& given, bool keep_reserve) {
+  std::vector<Tensor> backward(const BackwardArguments& given, bool keep_reserve, bool as_views) {
     const TempSizes sizes = temp_sizes(CUDNN_FWD_MODE_TRAINING);
     RNN_CHECK(given.reserve_space.numel() >= static_cast<int64_t>(sizes.reserve),
               "reserve_space: expected at least ", sizes.reserve, " bytes, got ",
               given.reserve_space.numel());
-    // Both calls below write to the reserve.
     const int32_t byte = aoti_torch_dtype_uint8();
-    const Tensor reserve = keep_reserve ? copy_of(given.reserve_space, byte, call_.device)
-                                        : dense(given.reserve_space, byte, kAlignment);
+    // Both calls below write to the reserve. A traced graph's is far larger than they use.
+    const Tensor used = dense_view(dense(given.reserve_space, byte, kAlignment), 0,
+                                   {static_cast<int64_t>(sizes.reserve)});
+    const Tensor reserve = keep_reserve ? copy_of(used, byte, call_.device) : used;
     const Tensor workspace = bytes(sizes.workspace);
     const Tensor grad_input = make(call_.arguments.input.sizes());
     std::vector<Tensor> grad_states;
     const StatePointers grad_initial = make_states(grad_states);
     RNN_CHECK(given.output, "output: expected a tensor, got None");
-    const void* y = read(*given.output);
+    const void *y = read(*given.output), *weights = weight_space();
     const void* dy =
         read(given.grad_output ? *given.grad_output : zeroed(make(call_.output_sizes())));
     const void *hx = initial_state(0), *cx = initial_state(1);
@@ -117,8 +116,8 @@ class Launch {
     CUDNN_CALL(cudnnRNNBackwardData_v8, lease_.handle(), network_.descriptor,
                /*devSeqLengths=*/nullptr, y_descriptor_, y, dy, x_descriptor_, writable(grad_input),
                h_descriptor_, hx, dhy, grad_initial.h, c_descriptor(), cx, dcy, grad_initial.c,
-               network_.weights.bytes(), weights_.const_data_ptr(), sizes.workspace,
-               writable(workspace), sizes.reserve, writable(reserve));
+               network_.weights.bytes(), weights, sizes.workspace, writable(workspace),
+               sizes.reserve, writable(reserve));
 
     std::vector<Tensor> results;
     if (given.wants_input) results.push_back(grad_input);
@@ -132,7 +131,7 @@ class Launch {
                /*devSeqLengths=*/nullptr, x_descriptor_, read(call_.arguments.input), h_descriptor_,
                hx, y_descriptor_, y, network_.weights.bytes(), writable(grad_space),
                sizes.workspace, writable(workspace), sizes.reserve, writable(reserve));
-    for (Tensor& grad : network_.weights.unpack(call_, grad_space))
+    for (Tensor& grad : network_.weights.unpack(call_, grad_space, as_views))
       results.push_back(std::move(grad));
     return results;
   }
@@ -169,6 +168,11 @@ class Launch {
     return held_.emplace_back(dense(tensor, call_.dtype, kAlignment)).const_data_ptr();
   }
 
+  const void* weight_space() {
+    const void* in_place = network_.weights.find_in_place(call_);
+    return in_place ? in_place : read(network_.weights.pack(call_));
+  }
+
   // cuDNN documents null as zeros, but real zeros are what torch.nn has always sent it.
   const void* state_or_zeros(const std::optional<Tensor>& state, int index) {
     if (index >= call_.model.info().states) return nullptr;
@@ -190,7 +194,6 @@ class Launch {
   const StateDescriptor h_descriptor_, c_descriptor_;
   Lease lease_;
   const Network& network_;
-  const Tensor weights_;
   std::vector<Tensor> held_;
   const void* zeros_ = nullptr;
 };
@@ -225,10 +228,18 @@ void backward_kernel(StableIValue* stack, uint64_t, uint64_t) {
   const Arguments arguments(reader);
   const BackwardArguments given(reader);
   const Choice choice(reader);
-  const bool keep_reserve = reader.take<bool>();
+  const bool keep_reserve = reader.take<bool>(), as_views = reader.take<bool>();
   const Call call(arguments);
   call.check_backward(given);
-  stack[0] = launch(call, choice, [&](Launch& it) { return it.backward(given, keep_reserve); });
+  stack[0] =
+      launch(call, choice, [&](Launch& it) { return it.backward(given, keep_reserve, as_views); });
+}
+
+void weight_offsets_kernel(StableIValue* stack, uint64_t, uint64_t) {
+  ArgumentReader reader(stack);
+  const Arguments arguments(reader);
+  const Choice choice(reader);
+  stack[0] = launch(Call(arguments), choice, [](Launch& it) { return it.weight_offsets(); });
 }
 
 }  // namespace cudnnrnn::cudnn

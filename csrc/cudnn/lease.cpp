@@ -11,6 +11,7 @@ struct Context {
   Context() { CUDNN_CALL(cudnnCreate, &handle); }
   ~Context() { cudnnDestroy(handle); }
 
+  std::mutex mutex;
   cudnnHandle_t handle;
   std::list<Network> networks;  // the most recently used first
 };
@@ -54,9 +55,19 @@ class ThreadContexts {
 
 thread_local ThreadContexts thread_contexts;
 
+Context& shared_context(int32_t device) {
+  static auto* const contexts = new std::map<int32_t, Context>;  // never destroyed either
+  const std::lock_guard lock(spares().mutex);
+  return (*contexts)[device];
+}
+
 }  // namespace
 
-Lease::Lease(Device device) : scope_(device), context_(&thread_contexts.on(device.index)) {
+Lease::Lease(Device device, const NetworkSpec& spec)
+    : scope_(device),
+      context_(spec.compiled_batch ? &shared_context(device.index)
+                                   : &thread_contexts.on(device.index)),
+      turn_(context_->mutex) {
   CUDNN_CALL(cudnnSetStream, context_->handle, scope_.stream);
 }
 

@@ -1,6 +1,8 @@
 // The exclusive use of a cuDNN handle and its cached descriptors, for the length of one call.
 #pragma once
 
+#include <mutex>
+
 #include "descriptors.h"
 #include "device.h"
 #include "weights.h"
@@ -18,10 +20,11 @@ struct Network {
 
 struct Context;
 
-// Binds this thread's context for the device to the current stream. Threads never share one.
+// Binds a context for the device to the current stream. Each thread has its own, but all take turns
+// with one for compiled networks: otherwise autograd's thread would compile them again.
 class Lease {
  public:
-  explicit Lease(Device device);
+  Lease(Device device, const NetworkSpec& spec);
 
   cudnnHandle_t handle() const;
   const Network& network(const NetworkSpec& spec, const Call& call);
@@ -29,6 +32,7 @@ class Lease {
  private:
   DeviceScope scope_;
   Context* context_;
+  std::lock_guard<std::mutex> turn_;
 };
 
 }  // namespace cudnnrnn::cudnn

@@ -22,14 +22,6 @@ int64_t element_count(cudnnTensorDescriptor_t descriptor) {
   return count;
 }
 
-Tensor flat_view(const Tensor& tensor, int64_t offset, int64_t count) {
-  const int64_t stride = 1;
-  AtenTensorHandle view;
-  TORCH_ERROR_CODE_CHECK(
-      aoti_torch__reinterpret_tensor(tensor.get(), 1, &count, &stride, offset, &view));
-  return Tensor(view);
-}
-
 // One kernel launch for the lot.
 void copy_all(const std::vector<Tensor>& destinations, const std::vector<Tensor>& sources) {
   StableIValue stack[] = {boxed(destinations), boxed(sources), boxed(/*non_blocking=*/false)};
@@ -42,6 +34,13 @@ void copy_all(const std::vector<Tensor>& destinations, const std::vector<Tensor>
 Tensor zeroed(Tensor tensor) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(tensor.get()));
   return tensor;
+}
+
+Tensor dense_view(const Tensor& tensor, int64_t offset, Sizes sizes) {
+  AtenTensorHandle view;
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), sizes.size(), sizes.data(),
+                                                        DenseLayout(sizes).strides, offset, &view));
+  return Tensor(view);
 }
 
 WeightLayout::WeightLayout(cudnnHandle_t handle, cudnnRNNDescriptor_t network, const Call& call) {
@@ -95,14 +94,41 @@ Tensor WeightLayout::allocate_space(const Call& call) const {
 std::vector<Tensor> WeightLayout::weight_views(const std::vector<Tensor>& weights) const {
   std::vector<Tensor> views;
   for (const Run& run : runs_)
-    views.push_back(flat_view(weights[run.weight], run.weight_offset, run.count));
+    views.push_back(dense_view(weights[run.weight], run.weight_offset, {run.count}));
   return views;
 }
 
 std::vector<Tensor> WeightLayout::space_views(const Tensor& space) const {
   std::vector<Tensor> views;
-  for (const Run& run : runs_) views.push_back(flat_view(space, run.space_offset, run.count));
+  for (const Run& run : runs_) views.push_back(dense_view(space, run.space_offset, {run.count}));
   return views;
+}
+
+std::vector<int64_t> WeightLayout::offsets() const {
+  std::vector<int64_t> found;
+  if (!weights_fill_space()) return found;
+  for (const Run& run : runs_) found.push_back(run.space_offset);
+  return found;
+}
+
+// Never with gaps: cuDNN would take whatever lies in the place of an absent bias for that bias.
+const void* WeightLayout::find_in_place(const Call& call) const {
+  if (!weights_fill_space()) return nullptr;
+  const std::vector<Tensor>& weights = call.arguments.weights;
+  const auto address = [](const Tensor& t) {
+    return reinterpret_cast<uintptr_t>(t.const_data_ptr());
+  };
+  const int64_t bytes = weights[0].element_size();
+  const uintptr_t space = address(weights[0]) - runs_[0].space_offset * bytes;
+  const int64_t in_storage = weights[0].storage_offset() - runs_[0].space_offset;
+  for (const Run& run : runs_) {
+    const Tensor& weight = weights[run.weight];
+    if (address(weight) != space + run.space_offset * bytes ||
+        weight.storage_offset() != in_storage + run.space_offset || !weight.is_contiguous()) {
+      return nullptr;
+    }
+  }
+  return space % kAlignment ? nullptr : reinterpret_cast<const void*>(space);
 }
 
 Tensor WeightLayout::pack(const Call& call) const {
@@ -116,9 +142,16 @@ Tensor WeightLayout::pack(const Call& call) const {
   return space;
 }
 
-// Copies rather than views, since an operator's results must not share memory.
-std::vector<Tensor> WeightLayout::unpack(const Call& call, const Tensor& space) const {
+std::vector<Tensor> WeightLayout::unpack(const Call& call, const Tensor& space,
+                                         bool as_views) const {
   std::vector<Tensor> weights;
+  if (as_views && weights_are_whole()) {
+    for (const Run& run : runs_) {
+      weights.push_back(
+          dense_view(space, run.space_offset, call.arguments.weights[run.weight].sizes()));
+    }
+    return weights;
+  }
   for (const Tensor& like : call.arguments.weights) {
     weights.push_back(allocate(like.sizes(), call.dtype, call.device));
   }

@@ -8,6 +8,9 @@
 
 namespace cudnnrnn::cudnn {
 
+// cuDNN 9 does not document the least alignment that it needs; its widest loads are this wide.
+inline constexpr size_t kAlignment = 16;
+
 class WeightLayout {
  public:
   // Asks cuDNN where each gate of each weight lies.
@@ -15,8 +18,12 @@ class WeightLayout {
 
   size_t bytes() const { return bytes_; }
   Tensor allocate_space(const Call& call) const;
+  // Where each weight starts in the space, in elements. None unless whole weights fill it.
+  std::vector<int64_t> offsets() const;
+  // The space that the call's weights already form, or null.
+  const void* find_in_place(const Call& call) const;
   Tensor pack(const Call& call) const;
-  std::vector<Tensor> unpack(const Call& call, const Tensor& space) const;
+  std::vector<Tensor> unpack(const Call& call, const Tensor& space, bool as_views) const;
 
  private:
   // A stretch of one weight that is contiguous in the space too. In elements.
@@ -26,6 +33,8 @@ class WeightLayout {
   };
 
   void add(const Run& run);
+  bool weights_are_whole() const { return runs_.size() == runs_.back().weight + 1; }
+  bool weights_fill_space() const { return weights_are_whole() && elements_covered_ == elements_; }
   std::vector<Tensor> weight_views(const std::vector<Tensor>& weights) const;
   std::vector<Tensor> space_views(const Tensor& space) const;
 
@@ -35,5 +44,6 @@ class WeightLayout {
 };
 
 Tensor zeroed(Tensor tensor);
+Tensor dense_view(const Tensor& tensor, int64_t offset, Sizes sizes);
 
 }  // namespace cudnnrnn::cudnn

@@ -1,7 +1,7 @@
 """The cuDNN back end's own behaviour. Values are covered by running the whole suite through it."""
 
-import copy
-import dataclasses
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -11,24 +11,12 @@ import stand_in
 import torch
 from cases import SAMPLES, Case, assert_same, cases, flat, on_reference, with_gradients
 from hypothesis import given
+from operators import operator_call
+from stand_in import ALL
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import torch_cudnnrnn as cr
-from torch_cudnnrnn._cudnn import algorithms, long_sequences, runtime
-
-PERSISTENT = ["persist_static", "persist_static_small_h", "persist_dynamic"]
-ALL = 0b1111
-
-
-def bit(name):
-    return 1 << algorithms.CODES[name]
-
-
-def layer_with(case, algorithm, device="cpu", dtype=torch.float32):
-    layer = case.layer(device=device, dtype=dtype)
-    layer.algorithm = algorithm
-    return layer
+from torch_cudnnrnn._cudnn import algorithms, driver, oversized, runtime
 
 
 @pytest.mark.skipif(bool(stand_in.why_unavailable()), reason="cuDNN's headers are not installed")
@@ -55,7 +43,7 @@ def test_one_call_is_one_cudnn_call_and_no_warning(on_stand_in, case):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         case.run(layer)
-    stand_in.set(**dict.fromkeys(stand_in.COUNTERS, 0))
+    stand_in.reset_counters()
     case.run(layer)
     assert {name: stand_in.get(name) for name in stand_in.COUNTERS} == {
         "training_forwards": 1,
@@ -63,16 +51,21 @@ def test_one_call_is_one_cudnn_call_and_no_warning(on_stand_in, case):
         "backward_data_calls": 1,
         "backward_weights_calls": 1,
         "layouts_queried": 0,
+        "compilations": 0,
     }
 
 
 def test_frozen_weights_skip_backward_weights(on_stand_in):
+    Case().run(Case().layer())
+    stand_in.reset_counters()
     Case().layer().requires_grad_(False)(Case().inputs()[0])[0].sum().backward()
     assert (stand_in.get("backward_data_calls"), stand_in.get("backward_weights_calls")) == (1, 0)
 
 
 def test_the_descriptor_cache_is_bounded(on_stand_in):
-    layers = [cr.RNN(width, 2) for width in range(200, 300)]
+    layers = [cr.RNN(width, 2, algorithm="standard") for width in range(200, 300)]
+    cr.RNN(2, 2)(torch.zeros(1, 2))
+    stand_in.reset_counters()
     for layer in [*layers, layers[-1], layers[0]]:
         layer(torch.zeros(1, layer.input_size))
     assert stand_in.get("layouts_queried") == len(layers) + 1
@@ -95,9 +88,58 @@ def test_all_lengths_zero(cudnn_device):
 
 @given(case=cases(small=True))
 def test_long_sequences_are_cut_into_pieces(cudnn_device, case):
-    with mock.patch.object(long_sequences, "MOST_STEPS", 1 + case.seed % 2):
+    algorithms.forget()
+    with mock.patch.object(oversized, "MOST_STEPS", 1 + case.seed % 2):
         found = case.run(case.layer(device=cudnn_device))
     assert_same(found, case.expected(cudnn_device))
+
+
+@given(case=cases(small=True))
+def test_too_many_gates_are_cut_into_pieces(cudnn_device, case):
+    layer = case.layer(device=cudnn_device)
+    algorithms.forget()
+    width = (1 + case.bidirectional) * layer.weight_hh_l0.shape[0]
+    most = width * (1 + case.seed % 8)
+    with (
+        mock.patch.object(oversized, "MOST_ELEMENTS", most),
+        mock.patch.object(driver, "forward", wraps=driver.forward) as forward,
+    ):
+        found = case.run(layer)
+    calls = [c.args[0] for c in forward.call_args_list if c.args[0].hidden_size == case.hidden]
+    gates = [c.input.shape[:-1].numel() * (1 + c.bidirectional) * len(c.weights[0]) for c in calls]
+    assert max(gates, default=0) <= most
+    assert_same(found, case.expected(cudnn_device))
+
+
+def test_the_driver_refuses_gates_past_32_bits(cudnn_device, monkeypatch):
+    call = operator_call(Case(hidden=1, layers=1, bidirectional=False), cudnn_device, monkeypatch)
+    call = call._replace(input=call.input[:1, :1].expand(2**14, 2**15, -1)[..., :1], states=[])
+    call = call._replace(weights=[call.weights[0][:, :1], *call.weights[1:]])
+    assert oversized.is_too_large(call)
+    with pytest.raises(RuntimeError, match=r"a layer's gates: expected less than 2\^31"):
+        driver.forward(call, driver.Choice(0, 0), None)
+
+
+@pytest.mark.parametrize(
+    ("again", "waiting", "expected"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory. Tried"), None, "CUDA out of memory. Tried"),
+        (None, None, "CUDA out of memory. It failed to allocate"),
+        (RuntimeError("CUDA error: illegal address"), None, "CUDA error: illegal address"),
+        (None, RuntimeError("CUDA error: assert"), "CUDA error: assert"),
+    ],
+)
+def test_a_failed_allocation_is_reported_by_its_cause(on_stand_in, again, waiting, expected):
+    layer, x = Case().layer(), Case().inputs()[0]
+    layer(x)
+    stand_in.set(extra_reserve=2**55)
+    with (
+        mock.patch.object(torch, "empty", side_effect=again),
+        mock.patch.object(runtime, "wait_for", side_effect=waiting),
+        pytest.raises(RuntimeError, match=expected) as caught,
+    ):
+        layer(x)
+    assert isinstance(caught.value, torch.OutOfMemoryError) == ("memory" in expected)
 
 
 def test_more_steps_than_cudnn_takes(cudnn_device):
@@ -114,13 +156,8 @@ def test_more_steps_than_memory_holds_fail_at_once(cudnn_device):
         cr.GRU(1, 1, device=cudnn_device)(x)
 
 
-def test_tensors_past_32_bits_are_refused(cudnn_device):
-    x = torch.zeros(1, 1, 1, device=cudnn_device).expand(2**15, 2**15, 2)
-    with pytest.raises(RuntimeError, match=r"elements in the input: expected less than 2\^31"):
-        cr.GRU(2, 1, device=cudnn_device)(x)
-
-
 def test_a_failure_names_the_call_the_status_and_the_sizes(on_stand_in):
+    Case().run(Case().layer())
     stand_in.set(failing_backward=ALL)
     pattern = "cudnnRNNBackwardData_v8 failed with .*_NOT_SUPPORTED.*steps=4, batch=3.*size=6"
     with pytest.raises(RuntimeError, match=pattern):
@@ -129,54 +166,15 @@ def test_a_failure_names_the_call_the_status_and_the_sizes(on_stand_in):
 
 @pytest.mark.parametrize("case", SAMPLES.values(), ids=SAMPLES)
 def test_a_reserve_above_the_traced_bound_reruns_forward(on_stand_in, fresh_compiler, case):
-    stand_in.set(extra_reserve=10**6)
     layer = case.layer()
+    case.run(layer)
+    stand_in.set(extra_reserve=10**6, training_forwards=0)
     assert_same(case.run(layer), case.expected())
     assert stand_in.get("training_forwards") == 1
     assert_same(
         case.run(torch.compile(layer, fullgraph=True, backend="aot_eager")), case.expected()
     )
     assert stand_in.get("training_forwards") == 3
-
-
-@pytest.mark.parametrize(
-    ("switch", "case", "aspect"),
-    [
-        ("clip_passes_gradient", Case(clip=(-0.2, 0.2), lengths=(1, 4, 0)), "gradients"),
-        ("skip_drops_bias", Case("gru", input_size=6, skip=True, has_hx=False), "values"),
-    ],
-)
-def test_a_cudnn_that_disagrees_is_bypassed_with_one_warning(on_stand_in, switch, case, aspect):
-    stand_in.set(**{switch: 1})
-    with pytest.warns(UserWarning, match=f"differs.*{aspect}") as caught:
-        found = [case.run(case.layer()) for _ in range(2)]
-    assert len(caught) == 1
-    assert_same(found, [case.expected()] * 2)
-
-
-def test_a_wrong_clip_gradient_leaves_inference_on_cudnn(on_stand_in):
-    stand_in.set(clip_passes_gradient=1)
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("error")
-        cr.LSTM(2, 3, cell_clip=0.1)(torch.ones(4, 2))
-
-
-def test_a_cudnn_that_clips_nan_upwards_is_bypassed(on_stand_in):
-    stand_in.set(nan_clips_to_max=1)
-    h = torch.zeros(1, 2)
-    with pytest.warns(UserWarning, match="NaN"), torch.inference_mode():
-        c = flat(cr.LSTM(2, 2, cell_clip=1, clip_nan=True)(h, (h, h + torch.nan)))[2]
-    assert c.tolist() == [[-1, -1]]
-
-
-def test_the_probe_leaves_the_generator_alone(cudnn_device):
-    layer, x = (
-        cr.LSTM(2, 3, cell_clip=1, device=cudnn_device),
-        torch.ones(4, 2, device=cudnn_device),
-    )
-    state = torch.get_rng_state()
-    layer(x)
-    assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize(
@@ -199,6 +197,15 @@ def test_bfloat16_runs_in_float32_on_older_gpus(on_stand_in):
     assert_same(found, Case().expected(), 0.05)
 
 
+def test_tf32_is_on_while_nobody_has_touched_the_switches():
+    program = """
+import torch
+from torch_cudnnrnn._cudnn import runtime
+assert torch.backends.cudnn.allow_tf32 and runtime.math_type(torch.float32) == runtime.DEFAULT_MATH
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_tf32_follows_both_of_torchs_switches(on_stand_in):
     cudnn = torch.backends.cudnn
     layer, x = cr.GRU(2, 3), torch.ones(4, 2)
@@ -218,93 +225,6 @@ def test_tf32_follows_both_of_torchs_switches(on_stand_in):
         cudnn.allow_tf32 = True
 
 
-@pytest.mark.parametrize("algorithm", [*PERSISTENT, "standard", "autotune"])
-@pytest.mark.parametrize("lengths", [None, (4, 4, 4)])
-def test_every_algorithm_computes_the_same_function(device, algorithm, lengths):
-    case = Case(input_size=32, hidden=32, bidirectional=False, lengths=lengths)
-    for sized in (case, dataclasses.replace(case, batch=2, lengths=None)):
-        assert_same(sized.run(layer_with(case, algorithm, device)), sized.expected(), 1e-4)
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "case", "dtype", "obstacle"),
-    [
-        ("persist_static", Case(lengths=(1, 2, 3)), torch.float32, "different lengths"),
-        ("persist_dynamic", Case(proj=2), torch.float32, "proj_size"),
-        ("persist_static", Case(), torch.float64, "float64"),
-        ("persist_static_small_h", Case(hidden=129), torch.float32, "hidden_size=129"),
-    ],
-)
-def test_a_named_algorithm_says_why_it_cannot_serve(cudnn_device, algorithm, case, dtype, obstacle):
-    with pytest.raises(RuntimeError, match=f"algorithm='{algorithm}' cannot serve.*{obstacle}"):
-        case.run(layer_with(case, algorithm, cudnn_device, dtype))
-
-
-def test_autotune_picks_the_fastest_that_works_and_remembers_it(on_stand_in):
-    slow = bit("standard") | bit("persist_dynamic")
-    stand_in.set(slow_algorithms=slow, failing_backward=bit("persist_static"))
-    layer = layer_with(Case(), "autotune")
-    Case().run(layer)
-    assert stand_in.get("algorithm") == algorithms.CODES["persist_static_small_h"]
-    stand_in.set(training_forwards=0)
-    Case().run(copy.deepcopy(layer))
-    assert stand_in.get("training_forwards") == 1
-
-    # Inference is a problem of its own, in which a failing backward does not matter.
-    stand_in.set(failing_forward=bit("persist_static_small_h"))
-    with torch.no_grad():
-        Case().call(layer, *Case().inputs(dtype=torch.float32))
-    assert stand_in.get("algorithm") == algorithms.CODES["persist_static"]
-
-
-@pytest.mark.parametrize(
-    "condition",
-    [
-        lambda: torch.backends.cudnn.flags(enabled=True, deterministic=True),
-        lambda: mock.patch.object(torch, "are_deterministic_algorithms_enabled", lambda: True),
-        lambda: mock.patch.object(runtime, "capturing_graph", lambda device: True),
-    ],
-    ids=["cudnn-deterministic", "torch-deterministic", "capture"],
-)
-def test_autotune_stands_down(on_stand_in, condition):
-    with condition():
-        Case().run(layer_with(Case(), "autotune"))
-    assert (stand_in.get("training_forwards"), stand_in.get("algorithm")) == (
-        1,
-        algorithms.STANDARD,
-    )
-
-
-@pytest.mark.parametrize("spoilt", [0, -1], ids=["output", "gradient"])
-def test_an_algorithm_with_wrong_results_is_never_used(on_stand_in, monkeypatch, spoilt):
-    run = algorithms._run
-
-    def faulty(call, code, *rest):
-        results = run(call, code, *rest)
-        if code == algorithms.CODES["persist_static"]:
-            results[spoilt] = results[spoilt].flip(0)
-        return results
-
-    monkeypatch.setattr(algorithms, "_run", faulty)
-    stand_in.set(slow_algorithms=ALL & ~bit("persist_static"))
-    Case().run(layer_with(Case(), "autotune"))
-    assert stand_in.get("algorithm") != algorithms.CODES["persist_static"]
-    with pytest.raises(RuntimeError, match="results differ from the standard"):
-        Case().run(layer_with(Case(), "persist_static"))
-
-
-def test_backward_keeps_forwards_algorithm(on_stand_in):
-    stand_in.set(slow_algorithms=ALL & ~bit("persist_static"))
-    layer, x = layer_with(Case(), "autotune"), Case().inputs(dtype=torch.float32)[0]
-    output = layer(x)[0]
-    algorithms._winners.clear()
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        found = torch.autograd.grad(output.sum(), x)
-    assert_same(
-        found, torch.autograd.grad(Case().layer(nn, dtype=torch.float32)(x)[0].sum(), x), 1e-5
-    )
-
-
 @pytest.mark.parametrize("compiled", [False, True])
 def test_one_long_stretch_does_not_multiply_the_memory(on_stand_in, fresh_compiler, compiled):
     case = Case(steps=60, batch=4)
@@ -319,6 +239,8 @@ def test_one_long_stretch_does_not_multiply_the_memory(on_stand_in, fresh_compil
         output = layer(x, **keywords)[0]
         return len(output.grad_fn.saved_tensors[1])
 
+    layer(x)
+    stand_in.reset_counters()
     found = run(
         torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer,
         resets=resets,
@@ -327,13 +249,6 @@ def test_one_long_stretch_does_not_multiply_the_memory(on_stand_in, fresh_compil
     with on_reference():
         assert_same(found, run(layer, resets=resets))
     assert reserve_bytes(resets=resets) <= 2 * reserve_bytes()
-
-
-def test_the_probe_does_not_disturb_checkpointing(cudnn_device):
-    case = Case(clip=(-0.3, 0.3))
-    layer, x = case.layer(device=cudnn_device), case.inputs(cudnn_device)[0]
-    found = torch.autograd.grad(checkpoint(layer, x, use_reentrant=False)[0].sum(), x)
-    assert_same(found, torch.autograd.grad(layer(x)[0].sum(), x))
 
 
 def test_lengths_are_refused_during_graph_capture(on_stand_in):

@@ -4,6 +4,8 @@ import pytest
 import torch
 from cases import CELLS, SAMPLES, Case, assert_same, with_gradients
 
+import torch_cudnnrnn as cr
+
 
 def train_step(case, layer, inputs):
     return with_gradients(case.call(layer, *inputs), [*inputs, *layer.parameters()])
@@ -82,3 +84,38 @@ def test_running_out_of_memory_raises_torchs_error(gpu):
     with pytest.raises(torch.OutOfMemoryError):
         layer(torch.zeros(1000, 1000, 1, dtype=torch.float64, device=gpu))
     assert_same(Case().run(Case().layer(device=gpu)), Case().expected())
+
+
+def test_lengths_that_vary_from_call_to_call_without_a_wait(gpu):
+    """The host runs ahead, so cuDNN must have taken its own copy of each call's lengths."""
+    draws = torch.randint(1, 10, (40, 5)).tolist()
+    batches = [
+        Case(steps=9, batch=5, lengths=tuple(sorted(lengths)[::-1]), packed=i % 2 == 0)
+        for i, lengths in enumerate(draws)
+    ]
+    layer, inputs = batches[0].layer(device=gpu), batches[0].inputs(gpu)
+    train_step(batches[0], layer, inputs)
+    torch.cuda._sleep(10**9)
+    found = [train_step(case, layer, inputs) for case in batches]
+    assert_same(found, [train_step(case, case.layer(), case.inputs()) for case in batches])
+
+
+def test_one_step_with_resets_on_the_device_can_be_captured(gpu):
+    case, stream, graph = Case(steps=1), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream), torch.no_grad():
+        layer, (x, *states) = case.layer(device=gpu), case.inputs(gpu)
+        resets = torch.zeros(1, 3, dtype=torch.bool, device=gpu)
+        layer(x, states, resets=resets)
+        with torch.cuda.graph(graph, stream=stream):
+            captured = layer(x, states, resets=resets)
+        resets[0, 1] = True
+        graph.replay()
+        assert_same(captured, layer(x, states, resets=resets.cpu()))
+
+
+def test_a_converted_layer_is_already_flat(gpu):
+    layer = cr.convert(Case().layer(torch.nn, gpu))
+    addresses = [weight.data_ptr() for weight in layer.parameters()]
+    layer.flatten_parameters()
+    assert [weight.data_ptr() for weight in layer.parameters()] == addresses
+    assert_same(Case().run(layer), Case().expected())

@@ -20,6 +20,7 @@ hidden = [
     (torch._C._autograd, "_get_current_graph_task_keep_graph"),
     (torch._C._functorch, "is_legacy_batchedtensor"),
     (torch._C, "_will_engine_execute_node"),
+    (torch, "_foreach_copy_"),
     (torch, "_add_batch_dim"),
     (torch, "_remove_batch_dim"),
     (torch.autograd.forward_ad, "_current_level"),
@@ -31,6 +32,9 @@ import torch_cudnnrnn as cr
 for entry in saved:  # torch itself still needs them
     setattr(*entry)
 assert len(cr._core.private.missing) == len(hidden)
+copies = [torch.zeros(1).half(), torch.zeros(1).half()]
+cr._core.private.copy_all(copies, [torch.ones(1), -torch.ones(1)])
+assert torch.cat(copies).tolist() == [1, -1]
 ours, theirs, x = cr.LSTM(3, 4), torch.nn.LSTM(3, 4), torch.randn(5, 2, 3, requires_grad=True)
 ours.load_state_dict(theirs.state_dict())
 torch.testing.assert_close(*(torch.autograd.grad(m(x)[0].sum(), x) for m in (ours, theirs)))

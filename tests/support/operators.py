@@ -2,7 +2,6 @@
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_cudnnrnn._core.arguments import Call
 from torch_cudnnrnn._core.native import ops
 from torch_cudnnrnn._frontend import stack
 
@@ -27,7 +26,7 @@ class Recorder(TorchDispatchMode):
 def operator_call(case, device, monkeypatch):
     calls = []
     with monkeypatch.context() as patch:
-        patch.setattr(stack, "_rnn", lambda *a: calls.append(Call(*a)) or ops.rnn.default(*a))
+        patch.setattr(stack, "_run", lambda call: calls.append(call) or ops.rnn.default(*call))
         case.call(case.layer(device=device), *case.inputs(device))
     call = calls[0]
     return call._replace(

@@ -59,6 +59,18 @@ def weight_shapes(layout: Layout) -> list[tuple[str, tuple[int, ...]]]:
     return found
 
 
+def layout_of(call: Call) -> Layout:
+    sizes = (call.num_layers, call.hidden_size, call.input.shape[-1], call.bidirectional)
+    return Layout(call.cell, *sizes, call.proj_size, call.skip_input)
+
+
+def plain_call(layout: Layout, input: Tensor, states: list[Tensor], weights: list[Tensor]) -> Call:
+    """On a full batch, with biases and without clipping."""
+    cell, layers, hidden, _, bidirectional, proj_size, skip_input = layout
+    options = (cell, hidden, layers, bidirectional, True, proj_size, skip_input, None, None, False)
+    return Call(input, states, weights, None, None, None, *options, "standard")
+
+
 def state_widths(cell: str, hidden_size: int, proj_size: int) -> list[int]:
     return [proj_size or hidden_size, hidden_size][: CELLS[cell].states]
 
@@ -96,6 +108,10 @@ def map_differentiable(call: Call, function: Callable[[Tensor], Tensor]) -> Call
 
 def batch_size(call: Call) -> int:
     return call.input.shape[1] if call.batch_sizes is None else call.states[0].shape[1]
+
+
+def step_count(call: Call) -> int:
+    return (call.input if call.batch_sizes is None else call.batch_sizes).shape[0]
 
 
 def state_shapes(call: Call, batch: int) -> list[tuple[int, int, int]]:

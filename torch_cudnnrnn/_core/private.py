@@ -58,6 +58,14 @@ def autocast_is_on(device_type: str) -> bool:
     return any_autocast() and device_type != "meta" and torch.is_autocast_enabled(device_type)
 
 
+def _copy_each(destinations: list[Tensor], sources: list[Tensor]) -> None:
+    for destination, source in zip(destinations, sources, strict=True):
+        destination.copy_(source)
+
+
+copy_all: Callable[[list[Tensor], list[Tensor]], Any] = _find("_foreach_copy_", _copy_each)
+
+
 def _has_no_storage(tensor: Tensor) -> bool:
     try:
         tensor.untyped_storage()

@@ -46,7 +46,7 @@ _IN_GRAPHS = [
     f"rnn_forward({_CALL}, SymInt? reserve_bytes) -> Tensor[]",
     # Returns the wanted gradients: of the input, of the initial states, of the weights. The sole
     # user of a reserve may spoil it, if autograd is about to free the graph. With any_strides, a
-    # gradient may lie as its weight does; a traced graph needs them contiguous.
+    # gradient may lie as its weight does, or be a view; a traced graph needs separate, dense ones.
     f"rnn_backward({_BACKWARD}, Tensor host_reserved, bool sole_user, bool any_strides=False)"
     " -> Tensor[]",
 ]
@@ -57,7 +57,9 @@ _INTERNAL = [
     # Single cuDNN calls on full or packed batches. Forward appends a reserve space of at least
     # reserve_bytes, unless that is None.
     f"cudnn_forward({_CALL}, {_CHOICE}, int? reserve_bytes) -> Tensor[]",
-    f"cudnn_backward({_BACKWARD}, {_CHOICE}, bool keep_reserve) -> Tensor[]",
+    f"cudnn_backward({_BACKWARD}, {_CHOICE}, bool keep_reserve, bool as_views=False) -> Tensor[]",
+    # Where each weight lies in cuDNN's weight space, in elements; none unless they fill it.
+    f"cudnn_weight_offsets({_CALL}, {_CHOICE}) -> int[]",
     # One step on the CPU in eager mode, with few arguments to convert. Forward returns the states,
     # and in training a reserve space; backward returns what rnn_backward does.
     f"cell_forward({_CELL}, bool training) -> Tensor[]",

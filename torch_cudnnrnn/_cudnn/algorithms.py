@@ -1,9 +1,10 @@
-"""Chooses among cuDNN's algorithms."""
+"""Chooses among cuDNN's algorithms. A persistent one must first pass a trial at the call's size."""
 
+import functools
 import math
 import threading
 import time
-from collections import OrderedDict
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,156 +12,199 @@ import torch
 from torch import Tensor
 
 from .._core.arguments import Call
-from .._core.call import batch_size, options, replace, state_shapes
-from .._core.cells import CELLS
+from .._core.call import batch_size, options, replace, state_shapes, step_count
 from .._core.native import ops
-from . import runtime
+from . import driver, heuristic, probe, runtime
+from .driver import CODES, NAMES, STANDARD, Choice
 
-# cudnnRNNAlgo_t
-CODES = {"standard": 0, "persist_static": 1, "persist_dynamic": 2, "persist_static_small_h": 3}
-STANDARD = CODES["standard"]
-
-_MOST_WINNERS = 1024
+_MOST_REMEMBERED = 4096
 _TIMED_RUNS = 3
 _TRIAL_STEPS = 8
 # Relative. The smallest fault seen gave 0.09, but a flipped relu or bfloat16 can give as much.
 _MOST_DIFFERENCE, _MOST_COARSE_DIFFERENCE = 0.02, 0.2
-_agreeing: set[Any] = set()
-_winners: OrderedDict[Any, int] = OrderedDict()
+
+_trials: dict[Any, bool] = {}  # whether it passed
+_winners: dict[Any, int] = {}
+_settled: dict[Any, Choice] = {}
 _tuning = threading.Lock()  # two threads timing at once would spoil each other's figures
 
 
-_RAGGED = "sequences of different lengths (lengths, resets or packed input)"
+def forget() -> None:
+    for remembered in (_trials, _winners, _settled):
+        remembered.clear()
+    _warn.cache_clear()
+
+
+def _remember(table: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(table) >= _MOST_REMEMBERED:
+        table.clear()
+    table[key] = value
+
+
+def _exact_key(call: Call, training: bool) -> tuple[Any, ...] | None:
+    """All that decides how a full batch runs, torch's switches included."""
+    if not (
+        call.batch_sizes is call.lengths is call.resets is None and torch.backends.cudnn.enabled
+    ):
+        return None
+    x, fixed = call.input, call.algorithm == "autotune" and runtime.deterministic()
+    return x.device, x.dtype, x.shape, options(call), runtime.math_type(x.dtype), fixed, training
+
+
+def settled(call: Call, training: bool) -> Choice | None:
+    """How such a call last ran as one cuDNN call. It then needs nothing else from Python."""
+    return _settled.get(_exact_key(call, training))
+
+
+def settle(call: Call, training: bool, choice: Choice) -> None:
+    key = _exact_key(call, training)
+    if key and not runtime.capturing_graph(call.input.device):  # where checks are put off
+        _remember(_settled, key, choice)
 
 
 def choose(calls: list[Call], math_type: int, training: bool) -> int:
     """For the full or packed batches that one call was cut into."""
-    call = calls[0]
-    if call.algorithm in ("auto", "standard"):
+    call, name = calls[0], calls[0].algorithm
+    if name == "standard" or (len(calls) > 1 and name in ("auto", "autotune")):
+        return STANDARD
+    if name == "auto":
+        return _auto(call, math_type, training)
+    ops.check.default(*call)
+    if name == "autotune":
+        return _autotuned(call, math_type, training)
+    obstacle = heuristic.RAGGED if len(calls) > 1 else heuristic.obstacle(name, call, training)
+    if obstacle:
+        raise RuntimeError(f"algorithm='{name}' cannot serve {obstacle}; use 'auto' or 'autotune'")
+    passed = _passes_trial(call, Choice(CODES[name], math_type), training)
+    return STANDARD if passed is False else CODES[name]
+
+
+def can_give_up(call: Call, choice: Choice, training: bool, error: RuntimeError) -> bool:
+    """Whether the standard algorithm may take over from one that cuDNN has just refused."""
+    if choice.algorithm == STANDARD or call.algorithm in CODES or not driver.is_refusal(error):
+        return False
+    _remember(_trials, _trial_key(call, choice, training), False)
+    _winners.pop(_problem(call, choice.math_type, training), None)
+    _settled.clear()
+    return True
+
+
+def _auto(call: Call, math_type: int, training: bool) -> int:
+    if heuristic.is_ragged(call):
         return STANDARD
     ops.check.default(*call)
-    if call.algorithm == "autotune":
-        return STANDARD if len(calls) > 1 else _autotuned(call, math_type, training)
-    obstacle = _RAGGED if len(calls) > 1 else _obstacle(call.algorithm, call, training)
-    if not obstacle and not _agrees_with_standard(call, CODES[call.algorithm], math_type, training):
-        obstacle = "this call: on this GPU its results differ from the standard algorithm's"
-    if obstacle:
-        raise RuntimeError(
-            f"algorithm='{call.algorithm}' cannot serve {obstacle}; use 'auto' or 'autotune'"
-        )
-    return CODES[call.algorithm]
-
-
-def _obstacle(name: str, call: Call, training: bool) -> str | None:
-    """What is known to rule an algorithm out. The GPU may still refuse one that passes."""
-    if name == "standard":
-        return None
-    if call.batch_sizes is not None and call.batch_sizes[-1] != batch_size(call):
-        return _RAGGED
-    if call.proj_size:
-        return "proj_size"
-    if call.skip_input:
-        return "input_mode='skip_input'"
-    if call.clip_min is not None:
-        return "cell_clip"
-    if call.input.dtype == torch.float64 and name != "persist_dynamic":
-        return "float64"
-    limit = (128 if training else 192) * (2 if CELLS[call.cell].gates == 1 else 1)
-    if name == "persist_static_small_h" and call.hidden_size > limit:
-        return f"hidden_size={call.hidden_size}: its limit here is {limit}"
-    return None
+    code = CODES[heuristic.likely_fastest(call, training)]
+    return code if _passes_if_it_runs(call, Choice(code, math_type), training) else STANDARD
 
 
 def _autotuned(call: Call, math_type: int, training: bool) -> int:
-    candidates = [code for name, code in CODES.items() if not _obstacle(name, call, training)]
-    if runtime.deterministic() or candidates == [STANDARD]:
+    codes = [code for name, code in CODES.items() if not heuristic.obstacle(name, call, training)]
+    if runtime.deterministic() or codes == [STANDARD]:
         return STANDARD
-    x = call.input
     problem = _problem(call, math_type, training)
     with _tuning:
-        if problem not in _winners:
-            if runtime.capturing_graph(x.device):
+        winner = _winners.get(problem)
+        if winner is None:
+            if runtime.capturing_graph(call.input.device):
                 return STANDARD
-            times = {code: _seconds(call, code, math_type, training) for code in candidates}
+            times = {code: _seconds(call, Choice(code, math_type), training) for code in codes}
             if math.isinf(min(times.values())):
                 return STANDARD  # to report its own error, which may pass
-            _winners[problem] = min(times, key=times.__getitem__)
-            if len(_winners) > _MOST_WINNERS:
-                _winners.popitem(last=False)
-        _winners.move_to_end(problem)
-        return _winners[problem]
+            winner = min(times, key=times.__getitem__)
+            _remember(_winners, problem, winner)
+    # The winner's trial may have been at fewer steps.
+    return winner if _passes_if_it_runs(call, Choice(winner, math_type), training) else STANDARD
+
+
+def _size(call: Call, training: bool) -> tuple[Any, ...]:
+    x = call.input
+    return x.device, x.dtype, x.shape[-1], batch_size(call), options(call), training
 
 
 def _problem(call: Call, math_type: int, training: bool) -> tuple[Any, ...]:
-    x = call.input
-    return x.device, x.dtype, x.shape, batch_size(call), options(call), math_type, training
+    """Lengths within a factor of two share a winner."""
+    return _size(call, training), math_type, step_count(call).bit_length()
 
 
-def _run(call: Call, code: int, math_type: int, training: bool) -> list[Tensor]:
-    """The results, and in training the gradients."""
-    results: list[Tensor] = ops.cudnn_forward.default(
-        *call, code, math_type, 0 if training else None
-    )
-    if training:
-        backward = (results[0], results.pop(), results[0], None, None, True, True, True)
-        results += ops.cudnn_backward.default(*call, *backward, code, math_type, False)
-    return results
+def _trial_steps(call: Call) -> int:
+    """Never more than the call's, whose batch may be as large as memory allows."""
+    return min(_TRIAL_STEPS, 1 << step_count(call).bit_length() - 1)
 
 
-def _agrees_with_standard(call: Call, code: int, math_type: int, training: bool) -> bool:
-    """A persistent kernel may accept a size and get it wrong; see docs/cudnn.md. Checked once."""
-    x = call.input
-    key = (
-        x.device,
-        x.dtype,
-        x.shape[-1],
-        batch_size(call),
-        options(call),
-        math_type,
-        training,
-        code,
-    )
-    if code == STANDARD or key in _agreeing or runtime.capturing_graph(x.device):
-        return True
-    trial = _trial_call(call)
-    pairs = zip(*(_run(trial, c, math_type, training) for c in (code, STANDARD)), strict=True)
-    errors = [(a.double() - b.double()).norm() / b.double().norm() for a, b in pairs]
-    coarse = x.dtype == torch.bfloat16 or call.cell == "rnn_relu"
-    if not torch.stack(errors).max() <= (_MOST_COARSE_DIFFERENCE if coarse else _MOST_DIFFERENCE):
+def _trial_key(call: Call, choice: Choice, training: bool) -> tuple[Any, ...]:
+    return _size(call, training), choice, _trial_steps(call)
+
+
+def _passes_if_it_runs(call: Call, choice: Choice, training: bool) -> bool | None:
+    try:
+        return _passes_trial(call, choice, training)
+    except torch.OutOfMemoryError:
+        return None
+    except RuntimeError as error:
+        if "cudnn" not in str(error).lower():
+            raise
+        _remember(_trials, _trial_key(call, choice, training), False)
         return False
-    if len(_agreeing) >= _MOST_WINNERS:
-        _agreeing.clear()
-    _agreeing.add(key)
-    return True
+
+
+def _passes_trial(call: Call, choice: Choice, training: bool) -> bool | None:
+    """A persistent kernel may accept a size and get it wrong. None if it cannot be tried now."""
+    if choice.algorithm == STANDARD:
+        return True
+    key = _trial_key(call, choice, training)
+    passed = _trials.get(key)
+    if passed is None and not runtime.capturing_graph(call.input.device):
+        passed = not probe.fault(call, *choice, training) and _is_as_standard(
+            call, choice, training
+        )
+        _remember(_trials, key, passed)
+        if not passed:
+            _warn(NAMES[choice.algorithm], call.cell, call.input.dtype)
+    return passed
+
+
+@functools.cache
+def _warn(name: str, cell: str, dtype: torch.dtype) -> None:
+    warnings.warn(
+        f"torch_cudnnrnn: on this GPU, cuDNN's algorithm '{name}' gives wrong results for this "
+        f"{cell} in {dtype}. The slower 'standard' takes its place wherever that is so.",
+        stacklevel=2,
+    )
+
+
+def _is_as_standard(call: Call, choice: Choice, training: bool) -> bool:
+    trial, standard = _trial_call(call), Choice(STANDARD, choice.math_type)
+    found, expected = (driver.results_and_gradients(trial, c, training) for c in (choice, standard))
+    coarse = call.input.dtype == torch.bfloat16 or call.cell == "rnn_relu"
+    return probe.agree(found, expected, _MOST_COARSE_DIFFERENCE if coarse else _MOST_DIFFERENCE)
 
 
 def _trial_call(call: Call) -> Call:
     """A few steps at the call's sizes. Its own values could be zeros, NaN or chaotic."""
-    generator = torch.Generator().manual_seed(0)  # the user's generator must not move
+    x, batch = call.input, batch_size(call)
+    generator = torch.Generator(x.device).manual_seed(0)  # the user's generator must not move
 
     def draw(shape: Sequence[int], scale: float = 1.0) -> Tensor:
-        values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-        return (values * scale).to(call.input)
+        return x.new_empty(shape).normal_(0, scale, generator=generator)
 
-    batch = batch_size(call)
     return replace(
         call,
-        input=draw((_TRIAL_STEPS, batch, call.input.shape[-1])),
+        input=draw((_trial_steps(call), batch, x.shape[-1])),
         states=[draw(shape) for shape in state_shapes(call, batch)],
         weights=[draw(w.shape, 0.5 / w.shape[-1] ** 0.5) for w in call.weights],
         batch_sizes=None,
     )
 
 
-def _seconds(call: Call, code: int, math_type: int, training: bool) -> float:
+def _seconds(call: Call, choice: Choice, training: bool) -> float:
     def run() -> float:
         start = time.perf_counter()
-        _run(call, code, math_type, training)
+        driver.results_and_gradients(call, choice, training)
         runtime.wait_for(call.input.device)
         return time.perf_counter() - start
 
     try:
-        if not _agrees_with_standard(call, code, math_type, training):
+        if not _passes_trial(call, choice, training):
             return math.inf
         run()  # compiles and loads the kernels
         return min(run() for _ in range(_TIMED_RUNS))

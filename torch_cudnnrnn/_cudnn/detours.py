@@ -14,31 +14,30 @@ from .._core.native import ops
 from .._core.private import autograd_inside_kernel
 from .._reference.fallback import warn_off_cudnn, without_back_end
 from .._reference.loop import reference
-from . import long_sequences, probe, runtime
+from . import oversized, probe, runtime
+from .driver import CELLS, STANDARD
 
 Detour = Callable[[Call], list[Tensor]]
-_CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
-def find_detour(call: Call, training: bool) -> Detour | None:
+def find_detour(call: Call, math_type: int, training: bool) -> Detour | None:
     failure = runtime.load_failure()
     if failure or not torch.backends.cudnn.enabled:
         warn_off_cudnn(failure or "torch.backends.cudnn.enabled is False")
         return without_back_end
-    if call.cell not in _CELLS or call.proj_size == call.hidden_size:
+    if call.cell not in CELLS or call.proj_size == call.hidden_size:
         ops.check.default(*call)
-        lacking = "projection to the full width" if call.cell in _CELLS else f"cell {call.cell}"
+        lacking = "projection to the full width" if call.cell in CELLS else f"cell {call.cell}"
         warn_off_cudnn(f"cuDNN has no {lacking}")
         return reference
-    if call.skip_input or call.clip_min is not None:
-        ops.check.default(*call)
-        disagreement = probe.disagreement(call, training)
-        if disagreement:
-            warn_off_cudnn(disagreement)
-            return reference
     if call.input.dtype == torch.bfloat16 and not runtime.supports_bfloat16(call.input.device):
         return _in_float32
-    return long_sequences.in_pieces if long_sequences.is_too_long(call) else None
+    fault = probe.fault(call, STANDARD, math_type, training)
+    if fault:
+        warn_off_cudnn(fault)
+        # Torch's own kernels call cuDNN too, so they must pass the same test.
+        return without_back_end if probe.torch_is_right(call, training) else reference
+    return oversized.in_pieces if oversized.is_too_large(call) else None
 
 
 def _in_float32(call: Call) -> list[Tensor]:
@@ -54,7 +53,8 @@ def run_detour(detour: Detour, call: Call) -> list[Tensor]:
 
 def detour_gradients(call: Call, backward: Backward) -> list[Tensor]:
     # Torch's switches may have changed since forward; any route gives the same function.
-    detour = find_detour(call, training=True) or (lambda call: ops.rnn.default(*call))
+    detour = find_detour(call, runtime.math_type(call.input.dtype), training=True)
+    detour = detour or (lambda call: ops.rnn.default(*call))
     with autograd_inside_kernel(), torch.autocast(call.input.device.type, enabled=False):
         call = map_differentiable(replace(call, states=initial_states(call)), Tensor.detach)
         wants = [backward.wants_input] + [backward.wants_states] * len(call.states)

@@ -4,16 +4,18 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._core import private
 from .._core.arguments import BACKWARD_END, CALL_LENGTH, Backward, Call, split_backward
-from .._core.call import replace, result_shapes, wanted_shapes
+from .._core.call import result_shapes, wanted_shapes
 from .._core.native import ops
-from . import algorithms, runtime
+from . import algorithms, driver, runtime
 from .detours import detour_gradients, find_detour, run_detour
-from .stretches import Stretches, Unchanged
+from .driver import STANDARD, Choice
+from .mappings import Unchanged, checked_mapping_for, is_regular, mapping_for, with_steps_on_host
 
 Kernel = Callable[..., list[Tensor]]
 
@@ -35,7 +37,7 @@ class HostReserved(NamedTuple):
     def as_tensor(self) -> Tensor:
         values = [*self[:-1], *self.starts]
         padding = [self.reserve_bytes] * (HOST_RESERVED_LENGTH - len(values))
-        return torch.tensor(values + padding, dtype=torch.int64, device="cpu")
+        return torch.from_numpy(np.array(values + padding, np.int64))
 
 
 def _read_host_reserved(tensor: Tensor | None, backward: Backward) -> HostReserved:
@@ -54,47 +56,38 @@ def _read_host_reserved(tensor: Tensor | None, backward: Backward) -> HostReserv
     return HostReserved(reserve, size, algorithm, math_type, starts)
 
 
-def _is_regular(call: Call) -> bool:
-    return call.lengths is None and call.resets is None and call.input.numel() > 0
-
-
-def _with_steps_on_host(call: Call) -> Call:
-    """Downloads lengths and resets once, for all that reads them."""
-    if _is_regular(call):
-        return call
-    if runtime.capturing_graph(call.input.device):
-        raise RuntimeError("lengths, resets: expected None in a CUDA graph, as the host reads them")
-    lengths, resets = (None if t is None else t.cpu() for t in (call.lengths, call.resets))
-    return replace(call, lengths=lengths, resets=resets)
-
-
-def _mapping(call: Call) -> Stretches | Unchanged:
-    if _is_regular(call):
-        return Unchanged(call)
-    ops.check.default(*call)
-    return Stretches(call)
-
-
 def _empty_reserve(call: Call, size: int | None) -> Tensor:
     return call.input.new_empty(size or 0, dtype=torch.uint8)
 
 
-def _forward(call: Call, least_reserve: int | None) -> tuple[list[Tensor], list[Tensor], int, int]:
-    """Returns the results, any reserve of each cuDNN call, the algorithm and the math type."""
-    mapping = _mapping(call)
-    first, training = mapping.calls[0], least_reserve is not None
-    algorithm, math_type = algorithms.STANDARD, runtime.math_type(call.input.dtype)
-    if first.input.numel() == 0:
-        results = [[first.input.new_empty(shape) for shape in result_shapes(first)]]
-        reserves = [_empty_reserve(call, least_reserve)]
-    else:
-        algorithm = algorithms.choose(mapping.calls, math_type, training)
-        least = 0 if training and len(mapping.calls) > 1 else least_reserve
-        results = [
-            ops.cudnn_forward.default(*c, algorithm, math_type, least) for c in mapping.calls
-        ]
-        reserves = [found.pop() for found in results if training]
-    return mapping.unpack_results(results), reserves, algorithm, math_type
+def _one_forward(call: Call, choice: Choice, reserve: int | None) -> tuple[list[Tensor], Choice]:
+    try:
+        return driver.forward(call, choice, reserve), choice
+    except RuntimeError as error:
+        if not algorithms.can_give_up(call, choice, reserve is not None, error):
+            raise
+    return _one_forward(call, Choice(STANDARD, choice.math_type), reserve)
+
+
+def _forward(
+    call: Call, math_type: int, least_reserve: int | None
+) -> tuple[list[Tensor], list[Tensor], Choice]:
+    """Returns the results, any reserve of each cuDNN call, and how those calls were made."""
+    mapping, training = checked_mapping_for(call), least_reserve is not None
+    calls, choice = mapping.calls, Choice(STANDARD, math_type)
+    if calls[0].input.numel() == 0:
+        results = [[call.input.new_empty(shape) for shape in result_shapes(calls[0])]]
+        return mapping.unpack_results(results), [_empty_reserve(call, least_reserve)], choice
+    settled = algorithms.settled(calls[0], training)
+    choice = settled or Choice(algorithms.choose(calls, math_type, training), math_type)
+    least, results = 0 if training and len(calls) > 1 else least_reserve, []
+    for each in calls:  # several are always on the standard algorithm
+        found, choice = _one_forward(each, choice, least)
+        results.append(found)
+    if not settled:
+        algorithms.settle(calls[0], training, choice)
+    reserves = [found.pop() for found in results if training]
+    return mapping.unpack_results(results), reserves, choice
 
 
 def _one_reserve(call: Call, parts: list[Tensor], size: int | None) -> tuple[Tensor, list[int]]:
@@ -110,61 +103,83 @@ def _one_reserve(call: Call, parts: list[Tensor], size: int | None) -> tuple[Ten
     return reserve, starts
 
 
-def rnn(*arguments: Any) -> list[Tensor]:
-    call = _with_steps_on_host(Call(*arguments))
-    detour = find_detour(call, training=False)
-    return run_detour(detour, call) if detour else _forward(call, None)[0]
+def run_inference(call: Call) -> list[Tensor]:
+    if choice := algorithms.settled(call, False):
+        return _one_forward(call, choice, None)[0]
+    call, math_type = with_steps_on_host(call), runtime.math_type(call.input.dtype)
+    detour = find_detour(call, math_type, training=False)
+    return run_detour(detour, call) if detour else _forward(call, math_type, None)[0]
 
 
-def rnn_forward(*arguments: Any) -> list[Tensor]:
-    call, size = _with_steps_on_host(Call(*arguments[:CALL_LENGTH])), arguments[CALL_LENGTH]
+def run_forward(call: Call, size: int | None) -> list[Tensor]:
     if size is not None and size < 0:
         raise RuntimeError(f"reserve_bytes: expected at least 0, got {size}")
-    detour = find_detour(call, training=True)
-    if detour:
-        host = HostReserved(DETOURED, size or 0, 0, 0, [])
-        return [*run_detour(detour, call), _empty_reserve(call, size), host.as_tensor()]
-
-    results, reserves, algorithm, math_type = _forward(call, size or 0)
+    if choice := algorithms.settled(call, True):
+        results, choice = _one_forward(call, choice, size or 0)
+        reserves = [results.pop()]
+    else:
+        call, math_type = with_steps_on_host(call), runtime.math_type(call.input.dtype)
+        if detour := find_detour(call, math_type, training=True):
+            host = HostReserved(DETOURED, size or 0, 0, 0, [])
+            return [*run_detour(detour, call), _empty_reserve(call, size), host.as_tensor()]
+        results, reserves, choice = _forward(call, math_type, size or 0)
     state, (reserve, starts) = FILLED, _one_reserve(call, reserves, size)
-    if size is not None and len(reserve) > size:
+    if size is not None and reserve.numel() > size:
         state, reserve = DROPPED, _empty_reserve(call, size)
-    host = HostReserved(state, len(reserve), algorithm, math_type, starts)
+    host = HostReserved(state, reserve.numel(), *choice, starts)
     return [*results, reserve, host.as_tensor()]
 
 
 def _one_backward(
-    call: Call, backward: Backward, host: HostReserved, index: int, keep_reserve: bool
+    call: Call, backward: Backward, host: HostReserved, index: int, keep: bool, as_views: bool
 ) -> list[Tensor]:
     if call.input.numel() == 0:
         return [call.input.new_zeros(shape) for shape in wanted_shapes(call, backward)]
-    choice = (host.algorithm, host.math_type)
+    choice = Choice(host.algorithm, host.math_type)
     if host.reserve == DROPPED:
-        output, *_, reserve = ops.cudnn_forward.default(*call, *choice, 0)
-    else:
-        start, end = [*host.starts, host.reserve_bytes][index : index + 2]
-        output, reserve = backward.output, backward.reserve_space[start:end]
-    grads: list[Tensor] = ops.cudnn_backward.default(
-        *call, output, reserve, *backward[2:], *choice, keep_reserve
-    )
-    return grads
+        (output, *_, reserve), choice = _one_forward(call, choice, 0)
+        backward, keep = backward._replace(output=output, reserve_space=reserve), False
+    elif start := host.starts[index]:
+        backward = backward._replace(reserve_space=backward.reserve_space[start:])
+    try:
+        return driver.backward(call, backward, choice, keep, as_views)
+    except RuntimeError as error:
+        if not algorithms.can_give_up(call, choice, True, error):
+            raise
+    again = host._replace(reserve=DROPPED, algorithm=STANDARD)
+    return _one_backward(call, backward, again, index, keep, as_views)
 
 
-def rnn_backward(*arguments: Any) -> list[Tensor]:
-    call, backward, host_reserved, sole_user = split_backward(arguments)
+def run_backward(
+    call: Call, backward: Backward, host_reserved: Tensor, sole_user: bool, as_views: bool
+) -> list[Tensor]:
     if backward.output is None:
         raise RuntimeError("output: expected a tensor, got None")
-    call, host = _with_steps_on_host(call), _read_host_reserved(host_reserved, backward)
-    if host.reserve != FILLED or not _is_regular(call):
+    call, host = with_steps_on_host(call), _read_host_reserved(host_reserved, backward)
+    regular = is_regular(call)
+    if host.reserve != FILLED or not regular:
         ops.check_backward.default(*call, *backward)
     if host.reserve == DETOURED:
         return detour_gradients(call, backward)
-    mapping = _mapping(call)
-    keep = host.reserve == FILLED and (not sole_user or private.graph_is_kept())
+    mapping = Unchanged(call) if regular else mapping_for(call)
+    keep = not sole_user or private.graph_is_kept()
     parts = enumerate(zip(mapping.calls, mapping.pack_backward(backward), strict=True))
     return mapping.unpack_gradients(
-        backward, [_one_backward(*part, host, i, keep) for i, part in parts]
+        backward, [_one_backward(*part, host, i, keep, as_views) for i, part in parts]
     )
+
+
+def rnn(*arguments: Any) -> list[Tensor]:
+    return run_inference(Call(*arguments))
+
+
+def rnn_forward(*arguments: Any) -> list[Tensor]:
+    return run_forward(Call(*arguments[:CALL_LENGTH]), arguments[CALL_LENGTH])
+
+
+def rnn_backward(*arguments: Any) -> list[Tensor]:
+    # The dispatcher leaves out a last argument that has its default.
+    return run_backward(*split_backward(arguments), any(arguments[BACKWARD_END + 2 :]))
 
 
 def _with_clear_errors(kernel: Kernel) -> Kernel:
@@ -177,11 +192,6 @@ def _with_clear_errors(kernel: Kernel) -> Kernel:
             ops.check.default(*arguments[:CALL_LENGTH])
             if kernel is rnn_backward:
                 ops.check_backward.default(*arguments[:BACKWARD_END])
-            raise
-        except RuntimeError as error:
-            # The stable ABI can only raise RuntimeError, but programs catch OutOfMemoryError.
-            if type(error) is RuntimeError and str(error).startswith("CUDA out of memory"):
-                raise torch.OutOfMemoryError(str(error)) from None
             raise
 
     return run

@@ -1,12 +1,10 @@
-"""Checks cuDNN against the reference where its documentation is silent.
-
-That is clipping's gradient and its treatment of NaN, and the biases of skip input. A tiny case is
-run once per device and combination of options.
-"""
+"""Compares cuDNN with plain PyTorch on a tiny case, before its first use in each setting."""
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,117 +14,202 @@ from .._core.call import (
     Layout,
     differentiable,
     map_differentiable,
+    plain_call,
     replace,
-    result_shapes,
     state_widths,
     weight_shapes,
 )
 from .._core.native import ops
+from .._reference.fallback import torch_can_express, without_back_end
 from .._reference.loop import reference
-from . import runtime
-from .algorithms import STANDARD
+from . import driver, runtime
+from .driver import STANDARD, Choice
 
 _STEPS, _BATCH, _HIDDEN, _PROJECTED = 4, 4, 8, 4
-_TOLERANCE = 1e-3  # far above float32's rounding, far below any difference in meaning
-_REFUSALS = ("CUDNN_STATUS_NOT_SUPPORTED", "CUDNN_STATUS_BAD_PARAM", "cudnnGetRNNWeightParams gave")
-_verdicts: dict[object, str | None] = {}
+_RUNNING = (4, 3, 3, 1)  # at each step of the packed case
+# Relative, and several times what rounding gives. Float32 may multiply in TF32.
+_TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-2, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_EXACT_FLOAT32_TOLERANCE = 1e-4
 
 
-def disagreement(call: Call, training: bool) -> str | None:
-    """How cuDNN departs from the meaning of the call's options, if it does."""
-    device = call.input.device
-    options = (
-        call.cell,
-        call.proj_size > 0,
-        call.skip_input,
-        call.clip_min is not None,
-        call.clip_nan,
-    )
-    key = (device, options, training)
-    if key not in _verdicts:
-        if runtime.capturing_graph(device):
-            return "cell_clip and skip_input cannot be checked during graph capture; warm up first"
-        _verdicts[key] = _compare(_tiny_call(*options), device, training)
-    return _verdicts[key]
+class Setting(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    cell: str
+    projected: bool
+    bias: bool
+    skip_input: bool
+    clips: bool
+    clip_nan: bool
+    algorithm: int
+    math_type: int
+    training: bool
 
 
-def _tiny_call(cell: str, projected: bool, skip_input: bool, clips: bool, clip_nan: bool) -> Call:
-    generator = torch.Generator().manual_seed(0)  # the user's generator must not move
-    draw = functools.partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
-    proj_size = _PROJECTED if projected else 0
-    layout = Layout(cell, 2, _HIDDEN, _HIDDEN, True, proj_size, skip_input)
-    weights = [draw(shape) / 2 for _, shape in weight_shapes(layout)]
-    states = [draw((4, _BATCH, width)) for width in state_widths(cell, _HIDDEN, proj_size)]
-    clip_min, clip_max = (-0.3, 0.4) if clips else (None, None)
-    return Call(
-        draw((_STEPS, _BATCH, _HIDDEN)),
-        states,
-        weights,
-        None,
-        None,
-        None,
-        cell,
-        _HIDDEN,
-        2,
-        True,
-        True,
-        proj_size,
-        skip_input,
-        clip_min,
-        clip_max,
-        clip_nan,
-        "standard",
-    )
+Runner = Callable[[Call, Setting], list[Tensor]]
+_faults: dict[tuple[Any, ...], str | None] = {}
 
 
-def _compare(call: Call, device: torch.device, training: bool) -> str | None:
-    clips = call.clip_min is not None
-    names = " with ".join(["cell_clip"] * clips + ["skip_input"] * call.skip_input)
-    cases = {"values": (call, False)}
-    if clips:
-        memory = call.states[1].clone()
-        memory[:, 0, 0] = math.nan
-        cases["NaN"] = (replace(call, states=[call.states[0], memory]), False)
-    if training:
-        cases["gradients"] = (call, True)
+def forget() -> None:
+    _faults.clear()
+    _torch_is_right.cache_clear()
 
-    for aspect, (case, with_gradients) in cases.items():
-        try:
-            found = _on_cudnn(case, device, with_gradients)
-        except RuntimeError as error:
-            if not any(sign in str(error) for sign in _REFUSALS):
-                raise  # out of memory, say, which tells nothing about the option
-            return f"cuDNN refuses {names} ({error})"
-        # A new thread is free of the caller's modes, hooks and transforms, and leaves them be.
-        with ThreadPoolExecutor(1) as pool:
-            expected = pool.submit(_on_reference, case, with_gradients).result()
-        pairs = zip(found, expected, strict=True)
-        if not all(a.cpu().allclose(b, _TOLERANCE, _TOLERANCE, equal_nan=True) for a, b in pairs):
-            return f"cuDNN's {names} differs from the documented one in its {aspect}"
+
+def _setting(call: Call, algorithm: int, math_type: int, training: bool) -> tuple[Any, ...]:
+    """A Setting's values. Every call comes here, and naming them would cost more."""
+    x, clips = call.input, call.clip_min is not None
+    kind = (call.cell, call.proj_size > 0, call.bias, call.skip_input, clips, call.clip_nan)
+    return x.device, x.dtype, *kind, algorithm, math_type, training
+
+
+def fault(call: Call, algorithm: int, math_type: int, training: bool) -> str | None:
+    """How the algorithm fails this kind of call, if it does."""
+    key = _setting(call, algorithm, math_type, training)
+    try:
+        return _faults[key]
+    except KeyError:
+        setting = Setting(*key)
+    ops.check.default(*call)
+    if setting.dtype not in driver.DTYPES:
+        return None  # for the driver to refuse
+    if runtime.capturing_graph(setting.device):
+        doubtful = setting.clips or setting.skip_input
+        advice = "cell_clip and skip_input cannot be checked during graph capture; warm up first"
+        return advice if doubtful else None
+    _faults[key] = _find_fault(setting)
+    return _faults[key]
+
+
+def torch_is_right(call: Call, training: bool) -> bool:
+    setting = _setting(call, STANDARD, runtime.math_type(call.input.dtype), training)
+    return torch_can_express(call) and _torch_is_right(Setting(*setting))
+
+
+@functools.cache
+def _torch_is_right(setting: Setting) -> bool:
+    try:
+        return _differing_aspect(setting, _on_torchs_kernels) is None
+    except RuntimeError as error:
+        if not driver.is_refusal(error):
+            raise
+        return False
+
+
+def _find_fault(setting: Setting) -> str | None:
+    options = ["cell_clip"] * setting.clips + ["skip_input"] * setting.skip_input
+    dtype = str(setting.dtype).removeprefix("torch.")
+    name = " with ".join([f"{dtype} {setting.cell}", *options])
+    # Rounding moves values across a clipping bound, so that is tried in float32, and apart.
+    exact = setting._replace(dtype=torch.float32, math_type=runtime.FMA_MATH)
+    unclipped = setting._replace(clips=False, clip_nan=False)
+    try:
+        for each in (exact, unclipped) if setting.clips else (setting,):
+            if aspect := _differing_aspect(each, _on_cudnn):
+                return f"cuDNN's {name} differs from plain PyTorch in its {aspect}"
+    except RuntimeError as error:
+        if not driver.is_refusal(error):
+            raise  # out of memory, say, which tells nothing about the setting
+        # A persistent algorithm may still take the real size, at which it is tried as well.
+        return f"cuDNN refuses {name} ({error})" if setting.algorithm == STANDARD else None
     return None
 
 
-def _result_grads(call: Call, device: torch.device | str) -> list[Tensor]:
-    return [
-        torch.arange(math.prod(shape), dtype=torch.float32, device=device).cos().view(shape)
-        for shape in result_shapes(call)
+def _differing_aspect(setting: Setting, run: Runner) -> str | None:
+    call = tiny_call(setting)
+    cases = {"": call}
+    if setting.algorithm == STANDARD:
+        running = torch.tensor(_RUNNING, device="cpu")
+        rows = call.input.flatten(0, 1)[: sum(_RUNNING)]
+        cases[" on packed input"] = replace(call, input=rows, batch_sizes=running)
+    exact = setting.dtype == torch.float32 and setting.math_type == runtime.FMA_MATH
+    tolerance = _EXACT_FLOAT32_TOLERANCE if exact else _TOLERANCES[setting.dtype]
+    for form, case in cases.items():
+        found, expected = run(case, setting), _on_reference(case, setting)
+        count = 1 + len(call.states)
+        for aspect, part in (("values", slice(count)), ("gradients", slice(count, None))):
+            if not agree([t.cpu() for t in found[part]], expected[part], tolerance):
+                return aspect + form
+    if setting.clips:
+        memory, inference = call.states[1].clone(), setting._replace(training=False)
+        memory[:, 0, 0] = math.nan
+        case = replace(call, states=[call.states[0], memory])
+        for ours, truth in zip(run(case, inference), _on_reference(case, inference), strict=True):
+            if not ours.cpu().double().allclose(truth, tolerance, tolerance, equal_nan=True):
+                return "NaN"
+    return None
+
+
+def agree(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:
+    """By each tensor's norm, and with one wait. NaN never agrees."""
+    verdicts = []
+    for ours, truth in zip(found, expected, strict=True):
+        truth = truth.to(torch.promote_types(truth.dtype, torch.float32))
+        least_norm = 0.01 * truth.numel() ** 0.5  # a few values can all be near 0 by chance
+        verdicts.append((ours - truth).norm() <= tolerance * truth.norm().clamp(min=least_norm))
+    return not verdicts or bool(torch.stack(verdicts).all())
+
+
+def tiny_call(setting: Setting) -> Call:
+    """On the host."""
+    generator = torch.Generator().manual_seed(0)  # the user's generator must not move
+
+    def draw(shape: Sequence[int]) -> Tensor:
+        values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        if setting.cell == "rnn_relu":
+            values = values.abs() / 2  # rounding then flips no unit; see the signs below
+        return values
+
+    proj_size = _PROJECTED if setting.projected else 0
+    layout = Layout(setting.cell, 2, _HIDDEN, _HIDDEN, True, proj_size, setting.skip_input)
+    weights = [
+        draw(shape) / 4 for _, shape in weight_shapes(layout) if setting.bias or len(shape) == 2
     ]
+    if setting.cell == "rnn_relu":
+        for weight in weights:
+            weight[::3] *= -1  # these units are always off
+    widths = state_widths(setting.cell, _HIDDEN, proj_size)
+    states = [draw((4, _BATCH, width)) for width in widths]
+    input = draw((_STEPS, _BATCH, _HIDDEN))
+    if setting.cell == "rnn_relu" and setting.skip_input:
+        input[..., ::3] *= -1
+    call = replace(plain_call(layout, input, states, weights), bias=setting.bias)
+    if setting.clips:
+        call = replace(call, clip_min=-0.3, clip_max=0.4, clip_nan=setting.clip_nan)
+    return map_differentiable(call, lambda tensor: tensor.to(setting.dtype))
 
 
-def _on_cudnn(call: Call, device: torch.device, with_gradients: bool) -> list[Tensor]:
-    call = map_differentiable(call, lambda tensor: tensor.to(device))
-    choice = (STANDARD, runtime.FMA_MATH)
-    results: list[Tensor] = ops.cudnn_forward.default(*call, *choice, 0 if with_gradients else None)
-    if not with_gradients:
-        return results
-    grads = [*_result_grads(call, device), None][:3]
-    backward = (results[0], results[-1], *grads, True, True, True)
-    return [*results[:-1], *ops.cudnn_backward.default(*call, *backward, *choice, False)]
+def _on_cudnn(call: Call, setting: Setting) -> list[Tensor]:
+    call = map_differentiable(call, lambda tensor: tensor.to(setting.device))
+    choice = Choice(setting.algorithm, setting.math_type)
+    return driver.results_and_gradients(call, choice, setting.training)
 
 
-def _on_reference(call: Call, with_gradients: bool) -> list[Tensor]:
-    call = map_differentiable(call, lambda tensor: tensor.clone().requires_grad_(with_gradients))
-    results = reference(call)
-    if with_gradients:
-        results += torch.autograd.grad(results, differentiable(call), _result_grads(call, "cpu"))
-    return [result.detach() for result in results]
+def _on_reference(call: Call, setting: Setting) -> list[Tensor]:
+    return _by_autograd(reference, call, "cpu", torch.float64, setting.training)
+
+
+def _on_torchs_kernels(call: Call, setting: Setting) -> list[Tensor]:
+    return _by_autograd(without_back_end, call, setting.device, setting.dtype, setting.training)
+
+
+def _by_autograd(
+    function: Callable[[Call], list[Tensor]],
+    call: Call,
+    device: torch.device | str,
+    dtype: torch.dtype,
+    training: bool,
+) -> list[Tensor]:
+    """What `driver.results_and_gradients` returns, on the host."""
+
+    def run() -> list[Tensor]:
+        leaves = map_differentiable(
+            call, lambda tensor: tensor.to(device, dtype, copy=True).requires_grad_(training)
+        )
+        results = function(leaves)
+        if training:
+            results += torch.autograd.grad(results, differentiable(leaves), results)
+        return [result.detach().cpu() for result in results]
+
+    # A new thread is free of the caller's modes, hooks and transforms, and leaves them be.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()

@@ -1,6 +1,7 @@
 """What the back end asks of its surroundings: the library, the device and torch's switches."""
 
 import functools
+from typing import Any, NamedTuple
 
 import torch
 
@@ -8,6 +9,7 @@ from .._core.native import build_record, library_path
 
 # cudnnMathType_t
 DEFAULT_MATH, TENSOR_OP_MATH, FMA_MATH = 0, 1, 3
+_RNN_SWITCHES: Any = torch.backends.cudnn.rnn  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -26,26 +28,41 @@ def load_failure() -> str | None:
 
 
 def math_type(dtype: torch.dtype) -> int:
-    if dtype == torch.float16:
-        return TENSOR_OP_MATH
+    if dtype != torch.float32:
+        return TENSOR_OP_MATH if dtype == torch.float16 else DEFAULT_MATH
     # This reading follows the older allow_tf32 too; reading that one raises once both were set.
-    tf32 = torch.backends.cudnn.rnn.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    return FMA_MATH if dtype == torch.float32 and not tf32 else DEFAULT_MATH
+    return DEFAULT_MATH if _RNN_SWITCHES.fp32_precision == "tf32" else FMA_MATH
 
 
 def deterministic() -> bool:
     return bool(torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic)
 
 
+class Gpu(NamedTuple):
+    major: int
+    minor: int
+    multiprocessors: int
+
+
+@functools.cache
+def gpu(device: torch.device) -> Gpu:
+    found = torch.cuda.get_device_properties(device)
+    return Gpu(found.major, found.minor, found.multi_processor_count)
+
+
 @functools.cache
 def supports_bfloat16(device: torch.device) -> bool:
     version = torch.backends.cudnn.version() or 0
-    return version >= 91300 and torch.cuda.get_device_capability(device)[0] >= 8
+    return version >= 91300 and gpu(device).major >= 8
 
 
 def capturing_graph(device: torch.device) -> bool:
     with torch.cuda.device(device):
         return bool(torch.cuda.is_current_stream_capturing())
+
+
+def current_stream(device: torch.device) -> int:
+    return int(torch.cuda.current_stream(device).cuda_stream)
 
 
 def wait_for(device: torch.device) -> None:
@@ -55,3 +72,12 @@ def wait_for(device: torch.device) -> None:
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Without making the host wait for the stream."""
     return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def on_host(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def download(tensor: torch.Tensor) -> torch.Tensor:
+    """Makes the host wait for the stream."""
+    return tensor.cpu()

@@ -7,15 +7,17 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._core.arguments import Call
-from .._core.call import replace, state_shapes
+from .._core.call import Layout, replace, state_shapes
 from .._core.cells import CELLS
-from .._core.private import autocast_is_on
+from .._core.private import autocast_is_on, compiling
+from .._cudnn.block import move_into_block
 from .._ops.autocast import is_cast
 from . import inputs
 from .options import clip_bounds
 from .scanned import run_scanned
 from .stack import run_stack
 from .variants import gains_of, variant_of
+from .weights import stored_weights
 
 # All that is read from a layer, apart from its weights.
 SETTINGS = (
@@ -57,6 +59,15 @@ def run_layer(
         if return_states
         else (results[0], (results[1], results[2]))
     )
+
+
+def flatten_weights(layer: Any) -> None:
+    if compiling() or layer._varied:
+        return
+    sizes = (layer.num_layers, layer.hidden_size, layer.input_size, bool(layer.bidirectional))
+    skips = layer.input_mode == "skip_input"
+    layout = Layout(_CELL_OF_MODE[layer.mode], *sizes, layer.proj_size, skips)
+    move_into_block(stored_weights(layer), layout)
 
 
 def _check_dtype(input: Tensor, weight: Tensor) -> None:

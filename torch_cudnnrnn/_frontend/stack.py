@@ -24,7 +24,9 @@ from .._core.private import (
     transforms_active,
 )
 from .._core.tangents import has_tangent
-from .._ops.autocast import with_autocast
+from .._cudnn import direct
+from .._cudnn.block import cast_into_block
+from .._ops.autocast import cast_each, with_autocast
 from .._ops.onnx import as_onnx_nodes
 from .._reference.fallback import checked_reference, torch_can_express, without_back_end
 
@@ -37,6 +39,8 @@ def run_stack(call: Call, dropout: Callable[[Tensor], Tensor] | None) -> list[Te
     if dropout is None or call.num_layers == 1:
         return run(call)
     check_state_count(call)
+    if not compiling() and direct.serves(call):
+        call = direct.with_steps_on_host(call)  # once, not for each layer
     return layer_by_layer(call, run, dropout)
 
 
@@ -50,7 +54,8 @@ def check_state_count(call: Call) -> None:
 
 
 def _run_with_autocast(call: Call) -> list[Tensor]:
-    return with_autocast(call, _run)
+    in_block = not compiling() and direct.serves(call)
+    return with_autocast(call, _run, cast_into_block if in_block else cast_each)
 
 
 def _run(call: Call) -> list[Tensor]:
@@ -68,6 +73,8 @@ def _run(call: Call) -> list[Tensor]:
     input = call.input
     if not (input.is_cpu or input.is_cuda or input.is_meta) or input.is_complex():
         return without_back_end(call)
+    if not recorded and direct.serves(call):
+        return direct.run(call)
     if recorded or torch.is_grad_enabled() or torch.is_inference_mode_enabled():
         return _rnn(*call)
     if transforms_active() or below_autograd is None:

@@ -41,9 +41,6 @@ class WeightsByName(nn.RNNBase):
     def _replicate_for_data_parallel(self) -> Any:
         return super(nn.RNNBase, self)._replicate_for_data_parallel()
 
-    def flatten_parameters(self) -> None:
-        """Does nothing: neither back end needs the weights in one block."""
-
     @property
     def _flat_weights(self) -> list[Any]:  # type: ignore[override]
         return _Mirror(getattr(self, name, None) for name in self._flat_weights_names)
@@ -76,6 +73,11 @@ def current_weights(layer: nn.RNNBase) -> list[Tensor]:
         if not isinstance(weight, (Tensor, torch.fx.Proxy)):
             raise RuntimeError(f"{name}: expected a tensor, got {type(weight).__name__}")
     return weights
+
+
+def stored_weights(layer: nn.RNNBase) -> list[Any]:
+    """None for a weight that is computed, or is not a parameter."""
+    return [layer._parameters.get(name) for name in layer._flat_weights_names]
 
 
 def cell_weights(cell: nn.RNNCellBase) -> tuple[Any, ...]:

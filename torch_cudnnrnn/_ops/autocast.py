@@ -15,7 +15,15 @@ def is_cast(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype != torch.float64
 
 
-def with_autocast(call: Call, run: Callable[[Call], list[Tensor]]) -> list[Tensor]:
+def cast_each(call: Call, dtype: torch.dtype) -> Call:
+    return map_differentiable(call, lambda tensor: tensor.to(dtype))
+
+
+def with_autocast(
+    call: Call,
+    run: Callable[[Call], list[Tensor]],
+    cast: Callable[[Call, torch.dtype], Call] = cast_each,
+) -> list[Tensor]:
     device = call.input.device.type
     if not autocast_is_on(device) or not all(map(is_cast, differentiable(call))):
         return run(call)  # where dtypes differ, validation names them as the caller gave them
@@ -24,4 +32,4 @@ def with_autocast(call: Call, run: Callable[[Call], list[Tensor]]) -> list[Tenso
         # Rounded weights would only be widened again, and every call would hold its own copy.
         alike = all(weight.dtype == dtype for weight in call.weights)
         working = dtype if alike else torch.float32
-    return [result.to(dtype) for result in run(map_differentiable(call, lambda t: t.to(working)))]
+    return [result.to(dtype) for result in run(cast(call, working))]

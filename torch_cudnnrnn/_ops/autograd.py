@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._core import private
+from .._core.arguments import Backward as BackwardArguments
 from .._core.arguments import Call
 from .._core.back_ends import back_end
 from .._core.call import differentiable, with_differentiable
@@ -17,6 +18,7 @@ from .._core.tangents import has_tangent
 from .._reference.gradients import pull_back, reference_gradients
 from . import vmap
 from .curvature import second_derivatives
+from .eager import is_unwatched
 from .recipe import STEP_COUNT, Recipe, Wants, tensors_of
 
 
@@ -25,8 +27,11 @@ def is_traced(input: Tensor) -> bool:
 
 
 def _run_forward(call: Call) -> list[Tensor]:
+    target = back_end(call.input)
+    if target.forward and not call.input.is_meta and is_unwatched(tensors_of(call)):
+        return target.forward(call, None)
     # A traced graph needs the reserve's size in advance; eager mode takes what the back end asks.
-    size = back_end(call.input).reserve_bytes(call) if is_traced(call.input) else None
+    size = target.reserve_bytes(call) if is_traced(call.input) else None
     results: list[Tensor] = ops.rnn_forward.default(*call, size)
     return results
 
@@ -38,6 +43,10 @@ def _run_backward(
     grads, call = tensors[3:6], recipe.call(tensors[6:])
     if reserve_space is None:
         output, *_, reserve_space, host_reserved = _run_forward(call)
+    direct = back_end(call.input).backward
+    if direct and not call.input.is_meta and is_unwatched(tensors):
+        given = BackwardArguments(output, reserve_space, *grads, *wants)  # type: ignore[call-arg,arg-type]
+        return direct(call, given, host_reserved, sole_user, True)
     # A compiler may merge equal forward calls, whose backward calls then share a reserve.
     eager = not is_traced(call.input)
     found: list[Tensor] = ops.rnn_backward.default(

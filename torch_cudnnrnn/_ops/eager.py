@@ -19,12 +19,16 @@ _PLAIN = frozenset([Tensor, torch.nn.Parameter, type(None)])
 
 def is_plain(tensors: Sequence[Tensor | None]) -> bool:
     """Whether only reverse-mode autograd can be watching these tensors."""
+    return is_unwatched(tensors) and not any_autocast()
+
+
+def is_unwatched(tensors: Sequence[Tensor | None]) -> bool:
+    """As `is_plain`, for tensors that autocast is done with."""
     return not (
         torch.compiler.is_dynamo_compiling()
         or not _PLAIN.issuperset(map(type, tensors))
         or dispatch_modes()
         or transforms_active()
-        or any_autocast()
         or is_tracing()
         or (dual_level_is_open() and has_tangent(tensors))
     )

@@ -20,7 +20,7 @@ def register() -> None:
     register_at_private_key(
         library, "rnn_backward", kernels.legacy_batched_backward_kernel, "Batched"
     )
-    for name in ("check", "cell_forward", "cell_backward"):
+    for name in ("check", "cell_forward", "cell_backward", "cudnn_forward", "cudnn_backward"):
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     library.impl("snapshot", lambda tensor: tensor.clone(), "CompositeExplicitAutograd")
     library.impl("refuse_gradient", kernels.refuse_gradient, "CompositeExplicitAutograd")

@@ -6,9 +6,15 @@ import torch
 from torch import Tensor
 
 from torch_cudnnrnn._core.arguments import Call
-from torch_cudnnrnn._core.call import Layout, differentiable, map_differentiable, state_shapes
+from torch_cudnnrnn._core.call import (
+    Layout,
+    differentiable,
+    map_differentiable,
+    plain_call,
+    state_shapes,
+)
 from torch_cudnnrnn._core.native import ops
-from torch_cudnnrnn._cudnn import algorithms, runtime
+from torch_cudnnrnn._cudnn import driver, runtime
 from torch_cudnnrnn._frontend.flat import to_weights, total_size
 from torch_cudnnrnn._reference.loop import reference
 
@@ -25,25 +31,7 @@ def random_call(
         return torch.randn(shape, device=device, dtype=dtype)
 
     weights = to_weights("weights", draw(total_size(layout)) / layout.hidden_size**0.5, layout)
-    call = Call(
-        draw(steps, batch, layout.input_size),
-        [],
-        weights,
-        None,
-        None,
-        None,
-        layout.cell,
-        layout.hidden_size,
-        layout.num_layers,
-        layout.bidirectional,
-        True,
-        layout.proj_size,
-        layout.skip_input,
-        None,
-        None,
-        False,
-        "standard",
-    )
+    call = plain_call(layout, draw(steps, batch, layout.input_size), [], weights)
     return call._replace(states=[draw(*shape) for shape in state_shapes(call, batch)], **changes)
 
 
@@ -54,7 +42,7 @@ def packed(call: Call, lengths: list[int]) -> Call:
 
 def choice(call: Call, algorithm: str = "standard") -> tuple[int, int]:
     exact = call.input.dtype == torch.float32
-    return algorithms.CODES[algorithm], runtime.FMA_MATH if exact else runtime.math_type(
+    return driver.CODES[algorithm], runtime.FMA_MATH if exact else runtime.math_type(
         call.input.dtype
     )
 

@@ -8,7 +8,7 @@ import torch
 from torch_cudnnrnn._core.call import Layout
 from torch_cudnnrnn._core.cells import CELLS
 from torch_cudnnrnn._core.native import ops
-from torch_cudnnrnn._cudnn.algorithms import CODES
+from torch_cudnnrnn._cudnn.driver import CODES
 from torch_cudnnrnn._cudnn.reserve import reserve_bound
 
 from . import attempt

@@ -7,10 +7,10 @@ import torch
 
 from torch_cudnnrnn._core.call import Layout
 from torch_cudnnrnn._core.native import ops
-from torch_cudnnrnn._cudnn.algorithms import CODES
+from torch_cudnnrnn._cudnn.driver import CODES
 
 from . import NEEDS_GPU, attempt
-from .calls import choice, errors, on_cudnn, packed, random_call
+from .calls import errors, on_cudnn, packed, random_call
 
 LSTM = Layout("lstm", 2, 32, 32, False, 0, False)
 
@@ -49,11 +49,22 @@ def skip_input(device: str) -> Any:
 
 def determinism(device: str) -> Any:
     size = 256 if device == "cuda" else 4
-    call = random_call(Layout("lstm", 3, size, size, True, 0, False), size // 4, size // 4, device)
-    runs = [torch.cat([t.flatten() for part in on_cudnn(call) for t in part]) for _ in range(20)]
+
+    def identical(layout: Layout, algorithm: str) -> bool:
+        call = random_call(layout, size // 4, size // 4, device)
+        runs = [
+            torch.cat([t.flatten() for part in on_cudnn(call, algorithm) for t in part])
+            for _ in range(20)
+        ]
+        return all(torch.equal(run, runs[0]) for run in runs)
+
+    hidden = {"standard": size, "persist_static": size, "persist_static_small_h": size // 2}
     return {
         "CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG"),
-        "20 runs are bit-identical": all(torch.equal(run, runs[0]) for run in runs),
+        "20 runs are bit-identical": {
+            name: attempt(identical, Layout("lstm", 3, units, size, True, 0, False), name)
+            for name, units in hidden.items()
+        },
     }
 
 
@@ -74,7 +85,7 @@ def packed_capture(device: str) -> Any:
 
 
 def huge_gates(device: str) -> Any:
-    """Every tensor is under 2^31 elements, but on a GPU the gates inside cuDNN are not."""
+    """Every tensor is under 2^31 elements, but the gates are not, so a GPU splits the batch."""
     steps, batch, hidden = (1024, 2112, 256) if device == "cuda" else (4, 3, 8)
     if device == "cuda" and torch.cuda.mem_get_info()[0] < 40 * 2**30:
         return "skipped: needs 40 GiB of free memory"
@@ -84,9 +95,7 @@ def huge_gates(device: str) -> Any:
     last = call._replace(input=call.input[:, -1:], states=[state[:, -1:] for state in call.states])
 
     def difference() -> float:
-        whole, alone = (
-            ops.cudnn_forward.default(*c, *choice(c), 0)[0][:, -1] for c in (call, last)
-        )
+        whole, alone = (ops.rnn.default(*c)[0][:, -1] for c in (call, last))
         return float((whole - alone).abs().max())
 
     return {"last sequence against itself alone": attempt(difference)}

@@ -16,15 +16,24 @@ from building import native
 from torch.utils import cpp_extension
 
 from torch_cudnnrnn._core.back_ends import BACK_ENDS
-from torch_cudnnrnn._cudnn import CUDNN, algorithms, probe, runtime
+from torch_cudnnrnn._cudnn import CUDNN, algorithms, driver, probe, runtime, stretches
 from torch_cudnnrnn._cudnn.kernels import KERNELS
 from torch_cudnnrnn._reference import fallback
 
 SWITCHES = (
     "extra_reserve",
-    "failing_forward",  # this and the next two are bit masks over cudnnRNNAlgo_t
+    "no_arithmetic",
+    "most_persistent_steps",
+    "most_persistent_backward_steps",
+    "failing_forward",  # this and the next five are bit masks over cudnnRNNAlgo_t
     "failing_backward",
     "slow_algorithms",
+    "wrong_output",
+    "wrong_state_gradient",
+    "wrong_weight_gradient",
+    "faulty_type",  # these three narrow the three above; this is a cudnnDataType_t plus 1
+    "faulty_hidden_size",
+    "faulty_when_ragged",
     "clip_passes_gradient",
     "nan_clips_to_max",
     "skip_drops_bias",
@@ -35,7 +44,15 @@ COUNTERS = (
     "backward_data_calls",
     "backward_weights_calls",
     "layouts_queried",
+    "compilations",
 )
+
+
+ALL = 0b1111
+
+
+def bit(algorithm):
+    return 1 << driver.CODES[algorithm]
 
 
 @functools.cache
@@ -81,14 +98,22 @@ def get(name):
     return _library().stand_in_get(name.encode())
 
 
+def forget():
+    """What the back end has found out about the device."""
+    for module in (probe, algorithms, stretches):
+        module.forget()
+    fallback.warn_off_cudnn.cache_clear()
+
+
+def reset_counters():
+    set(**dict.fromkeys(COUNTERS, 0))
+
+
 @contextlib.contextmanager
 def installed():
     """Sends CPU tensors where CUDA tensors go."""
     set(**dict.fromkeys(SWITCHES + COUNTERS, 0))
-    probe._verdicts.clear()
-    algorithms._winners.clear()
-    algorithms._agreeing.clear()
-    fallback.warn_off_cudnn.cache_clear()
+    forget()
     library = torch.library.Library("torch_cudnnrnn", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -98,6 +123,8 @@ def installed():
         runtime,
         load_failure=lambda: None,
         supports_bfloat16=lambda device: True,
+        gpu=lambda device: runtime.Gpu(9, 0, 132),
+        current_stream=lambda device: 0,
         capturing_graph=lambda device: False,
         wait_for=lambda device: None,
         upload=lambda tensor, device: tensor,

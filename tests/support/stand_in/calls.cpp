@@ -106,6 +106,11 @@ struct Problem {
         "PERSIST_DYNAMIC was not built for this batch size");
     require(!(setting(failures) >> net.algorithm & 1), "this algorithm was told to fail",
             CUDNN_STATUS_NOT_SUPPORTED);
+    const long most_steps = setting(failures == std::string("failing_forward")
+                                        ? "most_persistent_steps"
+                                        : "most_persistent_backward_steps");
+    require(net.algorithm == CUDNN_RNN_ALGO_STANDARD || !most_steps || x.steps <= most_steps,
+            "persistent algorithms were told to refuse this length", CUDNN_STATUS_NOT_SUPPORTED);
     if (setting("slow_algorithms") >> net.algorithm & 1) {
       std::this_thread::sleep_for(std::chrono::milliseconds(30));
     }
@@ -145,6 +150,16 @@ struct Problem {
   }
   size_t h_elements() const { return size_t{1} * net.passes() * x.batch * net.state; }
   size_t c_elements() const { return size_t{1} * net.passes() * x.batch * net.hidden; }
+
+  // A planted fault makes the results of the algorithms in the named mask half as large again.
+  Values with_fault(const char* mask, Values values) const {
+    const long type = setting("faulty_type"), hidden = setting("faulty_hidden_size");
+    if (setting(mask) >> net.algorithm & 1 && (!type || type - 1 == net.type) &&
+        (!hidden || hidden == net.hidden) && (x.ragged() || !setting("faulty_when_ragged"))) {
+      for (double& value : values) value *= 1.5;
+    }
+    return values;
+  }
 
   Evaluation evaluate(const void* input, const void* hx, const void* cx,
                       const void* weights) const {
@@ -198,6 +213,7 @@ EXPORTED cudnnStatus_t __wrap_cudnnBuildRNNDynamic(cudnnHandle_t opaque, cudnnRN
   return with_handle(opaque, [&](Handle& handle) {
     require(Net(rnn).algorithm == CUDNN_RNN_ALGO_PERSIST_DYNAMIC, "nothing to build");
     handle.compiled_batch[rnn] = batch;
+    record("compilations", 1, true);
   });
 }
 
@@ -263,9 +279,10 @@ EXPORTED cudnnStatus_t __wrap_cudnnRNNForward(
     record(training ? "training_forwards" : "inference_forwards", 1, true);
     record("algorithm", p.net.algorithm);
     record("math_type", p.net.math);
+    if (setting("no_arithmetic")) return;
 
     const Evaluation result = p.evaluate(x, hx, cx, weights);
-    write(p.net, result.y->value, y);
+    write(p.net, p.with_fault("wrong_output", result.y->value), y);
     write(p.net, result.hy->value, hy);
     write(p.net, result.cy->value, cy);
     if (!training) return require(!reserve_space && !reserve_bytes, "inference takes no reserve");
@@ -297,6 +314,8 @@ EXPORTED cudnnStatus_t __wrap_cudnnRNNBackwardData_v8(
     require(y && dy && dx && weights, "y, dy, dx and the weights are mandatory");
     p.check_memory_state(c_descriptor, cx);
     p.poison_workspace(workspace, workspace_bytes, true);
+    record("backward_data_calls", 1, true);
+    if (setting("no_arithmetic")) return;
     Reserve& reserve = p.open_reserve(reserve_space, reserve_bytes);
     require(reserve.stage == Reserve::kForward, "the reserve is not fresh from a training forward");
     require(reserve.settings == p.settings_digest(),
@@ -306,7 +325,6 @@ EXPORTED cudnnStatus_t __wrap_cudnnRNNBackwardData_v8(
                 reserve.cx == p.digest_of(cx, p.c_elements()) &&
                 reserve.weights == digest(weights, weight_bytes),
             "y, hx, cx or the weights differ from forward's");
-    record("backward_data_calls", 1, true);
 
     Evaluation result = p.evaluate(&reserve + 1, hx, cx, weights);
     result.run_backward(read(p.net, dy, p.y.elements()), read(p.net, dhy, p.h_elements()),
@@ -317,10 +335,10 @@ EXPORTED cudnnStatus_t __wrap_cudnnRNNBackwardData_v8(
       }
     }
     write(p.net, result.x->grad, dx);
-    write(p.net, result.hx->grad, dhx);
+    write(p.net, p.with_fault("wrong_state_gradient", result.hx->grad), dhx);
     write(p.net, result.cx->grad, dcx);
 
-    handle.weight_grads = result.weights->grad;
+    handle.weight_grads = p.with_fault("wrong_weight_gradient", result.weights->grad);
     std::memset(static_cast<void*>(&reserve + 1), 0xFF, reserve_bytes - sizeof reserve);
     reserve.stage = Reserve::kData;
     reserve.ticket = ++handle.ticket;
@@ -339,6 +357,8 @@ EXPORTED cudnnStatus_t __wrap_cudnnRNNBackwardWeights_v8(
     handle.has_stream = false;
     require(mode == CUDNN_WGRAD_MODE_ADD, "only ADD works");
     p.poison_workspace(workspace, workspace_bytes, true);
+    record("backward_weights_calls", 1, true);
+    if (setting("no_arithmetic")) return;
     Reserve& reserve = p.open_reserve(reserve_space, reserve_bytes);
     require(reserve.stage == Reserve::kData && reserve.ticket == handle.ticket,
             "BackwardData must come first");
@@ -347,7 +367,6 @@ EXPORTED cudnnStatus_t __wrap_cudnnRNNBackwardWeights_v8(
                 reserve.y == p.digest_of(y, p.y.elements()) &&
                 reserve.hx == p.digest_of(hx, p.h_elements()),
             "x, y, hx or the settings differ from forward's");
-    record("backward_weights_calls", 1, true);
 
     Values sums = read(p.net, weight_grads, p.net.weight_elements);
     for (size_t i = 0; i < sums.size(); ++i) sums[i] += handle.weight_grads[i];

@@ -107,12 +107,14 @@ struct Net {
 
 struct Data {
   explicit Data(cudnnRNNDataDescriptor_t descriptor) {
-    // The getter wants room for the lengths before it says how many there are.
+    // The getter wants room for the lengths before it says how many there are, and clears it all.
     thread_local std::vector<int> buffer(1 << 14);
     double fill;
-    require(!cudnnGetRNNDataDescriptor(descriptor, &type, &layout, &steps, &batch, &width,
-                                       buffer.size(), buffer.data(), &fill),
-            "unreadable data descriptor");
+    const auto get = [&](int room) {
+      return !cudnnGetRNNDataDescriptor(descriptor, &type, &layout, &steps, &batch, &width, room,
+                                        buffer.data(), &fill);
+    };
+    require((get(64) && batch <= 64) || get(buffer.size()), "unreadable data descriptor");
     lengths.assign(buffer.begin(), buffer.begin() + batch);
     require(layout != CUDNN_RNN_DATA_LAYOUT_BATCH_MAJOR_UNPACKED,
             "batch-major data is not modelled");

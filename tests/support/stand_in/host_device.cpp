@@ -8,6 +8,7 @@ DeviceScope::DeviceScope(Device) {}
 STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CPU, m) {
   m.impl("cudnn_forward", forward_kernel);
   m.impl("cudnn_backward", backward_kernel);
+  m.impl("cudnn_weight_offsets", weight_offsets_kernel);
 }
 
 }  // namespace cudnnrnn::cudnn
