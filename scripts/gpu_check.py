@@ -1,7 +1,8 @@
 """Checks the cuDNN back end on a GPU, offline and in under ten minutes, and writes a JSON report.
 
 Needs torch, numpy, pytest, hypothesis, setuptools, ninja, a C++ compiler and CUDA's headers. Each
-step runs in a process of its own, so that no failure or crash stops the others.
+step runs in a process of its own, so that no failure or crash stops the others, and records each
+result as it comes, so that a timeout loses only what was still to run.
 """
 
 import argparse
@@ -15,51 +16,68 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
 TOTAL_SECONDS = 570
+REHEARSAL_SECONDS = 3600  # the stand-in is slow
 
-# Functions of gpu_steps, as module.name, and the seconds that each may take.
-STEPS = {
-    "environment.describe": 30,
-    "sizes.reserve_against_bound": 40,
-    "speed.against_torch": 80,
-    "accuracy.every_algorithm": 90,
+# In what proportion the steps share the time that is left. Correctness comes first. Those named
+# module.function are in checks/gpu_steps.
+SHARES = {
+    "build": 0,  # it may take all the time, as nothing runs without it
+    "environment.describe": 10,
+    "suite": 170,
+    "accuracy.every_algorithm": 50,
+    "sizes.reserve_against_bound": 15,
+    "speed.against_torch": 90,
+    "speed.dropout": 15,
+    "speed.scan": 40,
     **{
-        f"unknowns.{name}": 25
+        f"unknowns.{name}": 8
         for name in ("clipping", "skip_input", "determinism", "packed_capture", "huge_gates")
     },
     **{
-        f"raw_unknowns.{name}": 20
+        f"raw_unknowns.{name}": 8
         for name in ("weight_layout", "padding", "zero_length", "dropout", "alignment")
     },
 }
 
 
+def allowance(names: list[str], seconds_left: float) -> float:
+    """For the first of the steps that remain."""
+    share = SHARES[names[0]]
+    return seconds_left * share / sum(SHARES[name] for name in names) if share else seconds_left
+
+
+def read_entries(path: Path) -> dict[str, Any]:
+    """One [key, value] a line. The last piece is empty, or was cut off."""
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return dict(map(json.loads, lines))
+
+
 class Runner:
     def __init__(self, rehearse: bool, scratch: Path) -> None:
         self.rehearse, self.scratch = rehearse, scratch
-        self.deadline = time.monotonic() + TOTAL_SECONDS
+        self.deadline = 0.0  # of the running step
         paths = [ROOT, ROOT / "scripts", ROOT / "tests/support"]
         self.variables = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(str, paths)),
             "TORCH_CUDNNRNN_CUDNN": "1",
         }
 
-    def python(self, arguments: list[str], limit: float) -> dict[str, Any]:
+    def python(self, arguments: list[str], **variables: str) -> dict[str, Any]:
         start, log = time.monotonic(), self.scratch / "log"
         with log.open("w") as file:
             process = subprocess.Popen(
                 [sys.executable, *arguments],
                 cwd=ROOT,
-                env=self.variables,
+                env=self.variables | variables,
                 stdout=file,
                 stderr=file,
                 start_new_session=True,
             )
             try:
-                process.wait(max(1, min(limit, self.deadline - start)))
+                process.wait(max(0, self.deadline - start))
                 status = "failed" if process.returncode else "ok"
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, signal.SIGKILL)
@@ -70,9 +88,9 @@ class Runner:
         return outcome
 
     def build(self) -> dict[str, Any]:
-        outcome = self.python(["setup.py", "build_ext", "--inplace"], 200)
+        outcome = self.python(["setup.py", "build_ext", "--inplace"])
         if self.rehearse and outcome["status"] == "ok":
-            return self.python(["-c", "import stand_in; stand_in.get('handles')"], 200)
+            return self.python(["-c", "import stand_in; stand_in.get('handles')"])
         return outcome
 
     def step(self, name: str) -> dict[str, Any]:
@@ -84,36 +102,20 @@ class Runner:
             "stand_in" if self.rehearse else "cuda",
             str(result),
         ]
-        outcome = self.python(arguments, STEPS[name])
-        return outcome | ({"result": json.loads(result.read_text())} if result.exists() else {})
+        return self.python(arguments) | {"result": read_entries(result)}
 
     def suite(self) -> dict[str, Any]:
-        junit, workers = self.scratch / "junit.xml", max(2, min(8, (os.cpu_count() or 1) // 2))
-        arguments = [
-            "-m",
-            "pytest",
-            "-q",
-            "-k",
-            "stand_in" if self.rehearse else "cuda",
-            f"--junitxml={junit}",
-        ]
+        record, workers = self.scratch / "suite.json", max(2, min(8, (os.cpu_count() or 1) // 2))
+        arguments = ["-m", "pytest", "-q", "-k", "stand_in" if self.rehearse else "cuda"]
+        arguments += ["-p", "checks.gpu_steps.outcomes", f"--outcomes={record}"]
         arguments += ["--continue-on-collection-errors"]
         arguments += ["-n", str(workers)] if importlib.util.find_spec("xdist") else []
-        self.variables |= {"OMP_NUM_THREADS": "1"}
-        outcome = self.python(arguments, TOTAL_SECONDS)
-        if junit.exists():
-            tests = list(ElementTree.parse(junit).iter("testcase"))
-            skipped = sum(test.find("skipped") is not None for test in tests)
-            failures = {
-                f"{test.get('classname')}::{test.get('name')}": problem.get("message", "")[:600]
-                for test in tests
-                for problem in (*test.findall("failure"), *test.findall("error"))
-            }
-            passed = len(tests) - skipped - len(failures)
-            outcome["result"] = {"passed": passed, "skipped": skipped, "failures": failures}
-            if not passed:
-                outcome["status"] = "failed"
-        return outcome
+        outcome, tests = self.python(arguments, OMP_NUM_THREADS="1"), read_entries(record)
+        counts = {kind: [*tests.values()].count(kind) for kind in ("passed", "skipped")}
+        failures = {name: text for name, text in tests.items() if text not in counts}
+        if outcome["status"] == "ok" and not counts["passed"]:
+            outcome["status"] = "failed"
+        return outcome | {"result": counts | {"failures": failures}}
 
 
 def main() -> int:
@@ -122,15 +124,18 @@ def main() -> int:
     parser.add_argument(
         "--rehearse", action="store_true", help="use the host stand-in, which says nothing of cuDNN"
     )
-    parser.add_argument("--only", nargs="+", choices=["build", *STEPS, "suite"], metavar="STEP")
+    parser.add_argument("--only", nargs="+", choices=SHARES, metavar="STEP")
     arguments = parser.parse_args()
 
     steps: dict[str, Any] = {}
     report = {"target": "host stand-in, not a GPU" if arguments.rehearse else "GPU", "steps": steps}
     with tempfile.TemporaryDirectory() as scratch:
         runner = Runner(arguments.rehearse, Path(scratch))
-        for name in arguments.only or ["build", *STEPS, "suite"]:
-            steps[name] = runner.step(name) if name in STEPS else getattr(runner, name)()
+        end = time.monotonic() + (REHEARSAL_SECONDS if arguments.rehearse else TOTAL_SECONDS)
+        names = arguments.only or list(SHARES)
+        for i, name in enumerate(names):
+            runner.deadline = time.monotonic() + allowance(names[i:], end - time.monotonic())
+            steps[name] = runner.step(name) if "." in name else getattr(runner, name)()
             print(f"{name:32}{steps[name]['status']:10}{steps[name]['seconds']:6} s", flush=True)
             arguments.report.write_text(json.dumps(report, indent=1) + "\n")
     print(f"Wrote {arguments.report} (target: {report['target']})")

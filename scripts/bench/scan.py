@@ -42,7 +42,7 @@ def runner(scan: Callable[..., Any], case: Case, mode: str) -> Run:
             return ys
         if not grads:
             generator = torch.Generator().manual_seed(0)
-            grads.extend(torch.randn(y.shape, generator=generator, dtype=y.dtype) for y in ys)
+            grads.extend(torch.randn(y.shape, generator=generator, dtype=y.dtype).to(y) for y in ys)
         return torch.autograd.grad(ys, case.learned, grads)
 
     return run

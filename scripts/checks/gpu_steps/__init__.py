@@ -1,8 +1,14 @@
-"""The steps of gpu_check.py. Each takes a device, "cpu" meaning the stand-in, and returns JSON."""
+"""The steps of gpu_check.py. Each takes a device, "cpu" meaning the stand-in.
 
-from collections.abc import Callable
+It returns JSON, or if it is long, yields a name and JSON for each result.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+Entries = Iterator[tuple[str, Any]]
 NEEDS_GPU = "not rehearsed: the stand-in cannot answer this"
 
 
@@ -12,3 +18,9 @@ def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
     except RuntimeError as error:
         return f"refused: {str(error)[:300]}"
+
+
+def record(path: Path, key: str, value: Any) -> None:
+    """A later value replaces an earlier one of that key."""
+    with path.open("a") as file:
+        file.write(json.dumps([key, value]) + "\n")

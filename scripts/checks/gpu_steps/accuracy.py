@@ -1,17 +1,19 @@
 """Every algorithm and dtype against float64, at sizes where cuDNN may change kernels."""
 
 import itertools
+import warnings
 from typing import Any
 
 import torch
 from bench.workload import Workload, grad_mode
 
 import torch_cudnnrnn as cr
+from torch_cudnnrnn._cudnn import algorithms
 
-from . import attempt
+from . import Entries, attempt
 
 _BOUND = {"float32": 5e-3, "float16": 2e-2, "bfloat16": 1e-1}  # float32 multiplies in TF32
-_CONTENDERS = ["torch.nn", "standard", "persist_static", "persist_static_small_h"]
+_CONTENDERS = ["torch.nn", "auto", "standard", "persist_static", "persist_static_small_h"]
 
 
 def _error(workload: Workload, mode: str, contender: str) -> float:
@@ -34,11 +36,12 @@ def _error(workload: Workload, mode: str, contender: str) -> float:
     return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
 
 
-def every_algorithm(device: str) -> Any:
+def every_algorithm(device: str) -> Entries:
     hidden = [7, 8, 16, 24, 32, 33, 40, 48, 64, 72, 96, 100, 128, 160] if device == "cuda" else [8]
     wrong: dict[str, list[str]] = {name: [] for name in _CONTENDERS}
     caught: dict[str, list[str]] = {name: [] for name in _CONTENDERS}
     ran = dict.fromkeys(_CONTENDERS, 0)
+    yield from {"beyond the bound": wrong, "replaced by our checks": caught}.items()
     for cell, size, (batch, layers), dtype, mode, name in itertools.product(
         ["LSTM", "GRU", "RNN_TANH"],
         hidden,
@@ -48,12 +51,17 @@ def every_algorithm(device: str) -> Any:
         _CONTENDERS,
     ):
         workload = Workload("", cell, 6, batch, size, size, layers, dtype=dtype, device=device)
-        error = attempt(_error, workload, mode, name)
+        algorithms.forget()  # so that each case warns for itself
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            error = attempt(_error, workload, mode, name)
         label = f"{cell} H={size} B={batch} L={layers} {dtype} {mode}"
-        if "results differ" in str(error):
+        if any("torch_cudnnrnn" in str(warning.message) for warning in warned):
             caught[name].append(label)
-        elif isinstance(error, float):
+            yield "replaced by our checks", caught
+        if isinstance(error, float):
             ran[name] += 1
+            yield "cases that ran", ran
             if not error <= _BOUND[dtype]:
                 wrong[name].append(f"{label}: {error:.2g}")
-    return {"cases that ran": ran, "beyond the bound": wrong, "refused by our check": caught}
+                yield "beyond the bound", wrong
