@@ -106,9 +106,9 @@ struct Problem {
         "PERSIST_DYNAMIC was not built for this batch size");
     require(!(setting(failures) >> net.algorithm & 1), "this algorithm was told to fail",
             CUDNN_STATUS_NOT_SUPPORTED);
-    const long most_steps = setting(failures == std::string("failing_forward")
-                                        ? "most_persistent_steps"
-                                        : "most_persistent_backward_steps");
+    const long most_steps =
+        setting(failures == std::string("failing_forward") ? "most_persistent_steps"
+                                                           : "most_persistent_backward_steps");
     require(net.algorithm == CUDNN_RNN_ALGO_STANDARD || !most_steps || x.steps <= most_steps,
             "persistent algorithms were told to refuse this length", CUDNN_STATUS_NOT_SUPPORTED);
     if (setting("slow_algorithms") >> net.algorithm & 1) {
