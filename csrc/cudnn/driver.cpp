@@ -112,6 +112,12 @@ class Launch {
     const void *hx = initial_state(0), *cx = initial_state(1);
     const void *dhy = state_or_zeros(given.grad_h, 0), *dcy = state_or_zeros(given.grad_c, 1);
 
+    // Now, since a failure after the next call would leave a spoilt reserve to a second attempt.
+    // cuDNN can only add to the gradient.
+    const void* x = given.wants_weights ? read(call_.arguments.input) : nullptr;
+    std::optional<Tensor> grad_space;
+    if (given.wants_weights) grad_space = zeroed(network_.weights.allocate_space(call_));
+
     // Even when only the weights' gradients are wanted: it leaves what they need in the reserve.
     CUDNN_CALL(cudnnRNNBackwardData_v8, lease_.handle(), network_.descriptor,
                /*devSeqLengths=*/nullptr, y_descriptor_, y, dy, x_descriptor_, writable(grad_input),
@@ -124,14 +130,12 @@ class Launch {
     if (given.wants_states) results.insert(results.end(), grad_states.begin(), grad_states.end());
     if (!given.wants_weights) return results;
 
-    // cuDNN can only add to the gradient.
-    const Tensor grad_space = zeroed(network_.weights.allocate_space(call_));
     CUDNN_CALL(cudnnRNNBackwardWeights_v8, lease_.handle(), network_.descriptor,
                CUDNN_WGRAD_MODE_ADD,
-               /*devSeqLengths=*/nullptr, x_descriptor_, read(call_.arguments.input), h_descriptor_,
-               hx, y_descriptor_, y, network_.weights.bytes(), writable(grad_space),
+               /*devSeqLengths=*/nullptr, x_descriptor_, x, h_descriptor_,
+               hx, y_descriptor_, y, network_.weights.bytes(), writable(*grad_space),
                sizes.workspace, writable(workspace), sizes.reserve, writable(reserve));
-    for (Tensor& grad : network_.weights.unpack(call_, grad_space, as_views))
+    for (Tensor& grad : network_.weights.unpack(call_, *grad_space, as_views))
       results.push_back(std::move(grad));
     return results;
   }

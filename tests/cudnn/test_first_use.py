@@ -1,5 +1,6 @@
 """Faults planted in the stand-in, which the checks before first use must catch."""
 
+import threading
 import warnings
 from unittest import mock
 
@@ -133,3 +134,14 @@ def test_the_probe_does_not_disturb_checkpointing(cudnn_device):
     layer, x = case.layer(device=cudnn_device), case.inputs(cudnn_device)[0]
     found = torch.autograd.grad(checkpoint(layer, x, use_reentrant=False)[0].sum(), x)
     assert_same(found, torch.autograd.grad(layer(x)[0].sum(), x))
+
+
+@pytest.mark.parametrize("threads_start", [True, False])
+def test_the_probe_runs_after_the_main_thread_has_ended(on_stand_in, threads_start):
+    failure = None if threads_start else RuntimeError("can't create new thread")
+    stock = threading.Thread.start
+    with (
+        mock.patch("concurrent.futures.thread._shutdown", True),
+        mock.patch.object(threading.Thread, "start", autospec=True, side_effect=failure or stock),
+    ):
+        assert_same(Case().run(Case().layer()), Case().expected())

@@ -15,7 +15,7 @@ from hypothesis import given
 from torch import nn
 
 import torch_cudnnrnn as cr
-from torch_cudnnrnn._cudnn import runtime
+from torch_cudnnrnn._cudnn import block, runtime
 
 WEIGHTS, STATE = 17408, 1024  # bytes
 EXPECTED = {
@@ -214,3 +214,13 @@ def test_results_with_lengths_can_be_changed_in_place(cudnn_device):
     case = Case(lengths=(1, 4, 0))
     for result in case.call(case.layer(device=cudnn_device), *case.inputs(cudnn_device)):
         assert result.zero_().requires_grad and not result.any()
+
+
+def test_weights_that_are_only_neighbours_are_flattened(on_stand_in):
+    layer = cr.LSTM(4, 4)
+    pool, start = nn.utils.parameters_to_vector(layer.parameters()).detach().numpy(), 0
+    for weight in layer.parameters():
+        weight.data = torch.from_numpy(pool[start : (start := start + weight.numel())]).view_as(weight)
+    with mock.patch.object(block, "_owns_its_memory", return_value=True):
+        layer.flatten_parameters()
+    assert storages(layer.parameters()) == 1

@@ -7,13 +7,14 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+
+from .threads import on_new_thread
 
 
 def _find(path: str, stand_by: Any) -> Any:
@@ -257,9 +258,8 @@ def allow_aliased_operands(name: str) -> None:
 
 @functools.cache
 def _keys_of_a_new_thread() -> Any:
-    with ThreadPoolExecutor(1) as pool:
-        names = [f"_dispatch_tls_local_{kind}_set" for kind in ("include", "exclude")]
-        return [pool.submit(for_scan(name)).result() for name in names]
+    getters = [for_scan(f"_dispatch_tls_local_{kind}_set") for kind in ("include", "exclude")]
+    return on_new_thread(lambda: [get() for get in getters])
 
 
 @contextlib.contextmanager

@@ -138,7 +138,7 @@ def _trial_key(call: Call, choice: Choice, training: bool) -> tuple[Any, ...]:
 def _passes_if_it_runs(call: Call, choice: Choice, training: bool) -> bool | None:
     try:
         return _passes_trial(call, choice, training)
-    except torch.OutOfMemoryError:
+    except torch.OutOfMemoryError:  # calls of this very shape stay on the standard algorithm
         return None
     except RuntimeError as error:
         if "cudnn" not in str(error).lower():

@@ -101,17 +101,23 @@ def move_into_block(weights: Sequence[Any], layout: Layout) -> None:
     block = _block_for(weights, layout, first.dtype)
     if block is None or any(weight.dtype != first.dtype for weight in weights):
         return
-    size, addresses = first.element_size(), [weight.data_ptr() for weight in weights]
-    starts = {a - offset * size for a, offset in zip(addresses, block.offsets, strict=True)}
-    if len(starts) == 1 and all(weight.is_contiguous() for weight in weights):
+    if _lie_in(block, weights):
         return
-    tied = len({*addresses}) < len(weights)
+    size = first.element_size()
+    tied = len({weight.data_ptr() for weight in weights}) < len(weights)
     owned = all(_owns_its_memory(weight, block.elements * size) for weight in weights)
     if tied or not owned or runtime.capturing_graph(first.device):
         return
     with torch.inference_mode(False), torch.no_grad():  # the layer may be trained later
         for weight, view in zip(weights, block.filled(weights, first.dtype), strict=True):
             weight.data = view
+
+
+def _lie_in(block: Block, weights: Sequence[Tensor]) -> bool:
+    """Being neighbours is not enough: a GPU's allocator puts small tensors end to end."""
+    pairs = zip(weights, block.offsets, strict=True)
+    starts = {(w.untyped_storage().data_ptr(), w.storage_offset() - offset) for w, offset in pairs}
+    return len(starts) == 1 and all(weight.is_contiguous() for weight in weights)
 
 
 def _owns_its_memory(weight: Tensor, block_bytes: int) -> bool:

@@ -23,7 +23,7 @@ def _is_one_step(call: Call) -> bool:
 
 def with_steps_on_host(call: Call) -> Call:
     """Downloads lengths and resets, if anything is going to read them."""
-    if is_regular(call):
+    if call.lengths is None and call.resets is None:
         return call
     resets = call.resets
     stays = resets is not None and resets.dtype == torch.bool and resets.device == call.input.device

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +19,8 @@ from .._core.call import (
     weight_shapes,
 )
 from .._core.native import ops
+from .._core.private import autograd_inside_kernel
+from .._core.threads import on_new_thread
 from .._reference.fallback import torch_can_express, without_back_end
 from .._reference.loop import reference
 from . import driver, runtime
@@ -207,9 +208,13 @@ def _by_autograd(
         )
         results = function(leaves)
         if training:
-            results += torch.autograd.grad(results, differentiable(leaves), results)
+            # The caller may be autograd's only thread for the device, and is waiting for this.
+            with torch.autograd.set_multithreading_enabled(False):
+                results += torch.autograd.grad(results, differentiable(leaves), results)
         return [result.detach().cpu() for result in results]
 
-    # A new thread is free of the caller's modes, hooks and transforms, and leaves them be.
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
+    def run_here() -> list[Tensor]:
+        with autograd_inside_kernel(), torch.autocast(torch.device(device).type, enabled=False):
+            return run()
+
+    return on_new_thread(run, run_here)

@@ -24,6 +24,8 @@ def as_step_tensor(name: str, value: Any, input: Tensor, rank: int = 1) -> Tenso
     """Lengths or resets, from a tensor on any device, an array, or lists of those or of numbers."""
     if isinstance(value, Tensor):
         check_dense(name, value)
+        if value.is_meta and not input.is_meta:
+            raise RuntimeError(f"{name}: expected a tensor with data, got one on the meta device")
         return value if value.device == input.device or value.is_cpu else value.cpu()
     try:
         if isinstance(value, (list, tuple)) and value and all(isinstance(v, Tensor) for v in value):
