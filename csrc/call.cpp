@@ -205,6 +205,11 @@ CellKind cell_named(const std::string& name) {
       index_by_name("cell", name, kCells, [](const CellInfo& info) { return info.name; }));
 }
 
+void check_bytes(const Tensor& tensor, const char* name, Device device) {
+  check_data(tensor, named(name));
+  check_tensor(tensor, named(name), {tensor.numel()}, aoti_torch_dtype_uint8(), device);
+}
+
 Arguments::Arguments(ArgumentReader& reader)
     : input(reader.take<Tensor>()),
       states(reader.take<std::vector<Tensor>>()),
@@ -224,15 +229,7 @@ Arguments::Arguments(ArgumentReader& reader)
       clip_nan(reader.take<bool>()),
       algorithm(reader.take<std::string>()) {}
 
-Arguments::Arguments(ArgumentReader& reader, OfCell)
-    : input(reader.take<Tensor>()),
-      num_layers(1),
-      bidirectional(false),
-      proj_size(0),
-      skip_input(false),
-      clip_nan(false),
-      algorithm("auto"),
-      is_cell(true) {
+Arguments::Arguments(ArgumentReader& reader, OfCell) : input(reader.take<Tensor>()), is_cell(true) {
   const auto take_if_given = [&](std::vector<Tensor>& list) {
     if (auto tensor = reader.take<std::optional<Tensor>>()) list.push_back(std::move(*tensor));
   };
@@ -266,10 +263,12 @@ BackwardArguments::BackwardArguments(ArgumentReader& reader)
       wants_states(reader.take<bool>()),
       wants_weights(reader.take<bool>()) {}
 
-Call::Call(const Arguments& given)
+Call::Call(const Arguments& given) : Call(given, read_model(given)) {}
+
+Call::Call(const Arguments& given, const Model& checked_model)
     : arguments(given),
-      model(read_model(given)),
-      weight_slots(model.weight_slots()),
+      model(checked_model),
+      weight_slots(given.weights.empty() ? std::vector<WeightSlot>() : model.weight_slots()),
       packed(given.batch_sizes || given.is_cell) {
   const Tensor& input = given.input;
   check_data(input, named("input"));
@@ -320,7 +319,7 @@ Call::Call(const Arguments& given)
 
   const int state_count = static_cast<int>(given.states.size());
   RNN_CHECK(state_count == 0 || state_count == model.info().states, "states: expected none or ",
-            model.info().states, " for the cell ", given.cell, ", got ", state_count);
+            model.info().states, " for the cell ", model.info().name, ", got ", state_count);
   for (int i = 0; i < state_count; ++i) {
     const char* name = state_count == 1 ? "hx" : i == 0 ? "hx[0]" : "hx[1]";
     check_tensor(given.states[i], named(name), state_sizes(i), dtype, device);
@@ -339,10 +338,7 @@ void Call::check_backward(const BackwardArguments& backward) const {
   check(backward.grad_c, "grad_c", state_sizes(1));
 
   // Its size is for the back end to check.
-  const Tensor& reserve = backward.reserve_space;
-  check_data(reserve, named("reserve_space"));
-  check_tensor(reserve, named("reserve_space"), {reserve.numel()}, aoti_torch_dtype_uint8(),
-               device);
+  check_bytes(backward.reserve_space, "reserve_space", device);
 }
 
 std::vector<int64_t> Call::output_sizes() const {

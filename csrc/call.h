@@ -17,18 +17,20 @@ struct Arguments {
   // Those of `cell_forward`, whose tensors have neither a dimension of steps nor one of layers.
   struct OfCell {};
   Arguments(ArgumentReader& reader, OfCell);
+  // For a frozen layer, whose packed weights hold its options.
+  explicit Arguments(Tensor input) : input(std::move(input)) {}
 
   Tensor input;
   std::vector<Tensor> states, weights;
   std::optional<Tensor> batch_sizes, lengths, resets;
   std::string cell;
-  int64_t hidden_size, num_layers;
-  bool bidirectional, bias;
-  int64_t proj_size;
-  bool skip_input;
+  int64_t hidden_size = 0, num_layers = 1;
+  bool bidirectional = false, bias = false;
+  int64_t proj_size = 0;
+  bool skip_input = false;
   std::optional<double> clip_min, clip_max;
-  bool clip_nan;
-  std::string algorithm;
+  bool clip_nan = false;
+  std::string algorithm = "auto";
   bool is_cell = false;
 };
 
@@ -44,10 +46,14 @@ struct BackwardArguments {
 };
 
 CellKind cell_named(const std::string& name);
+// Throws unless it is a vector of bytes on that device.
+void check_bytes(const Tensor& tensor, const char* name, Device device);
 
 struct Call {
   // Throws unless every shape, dtype, device and length is in order.
   explicit Call(const Arguments& arguments);
+  // Of a frozen layer, which has no list of weights.
+  Call(const Arguments& arguments, const Model& model);
   void check_backward(const BackwardArguments& backward) const;
 
   std::vector<int64_t> output_sizes() const;

@@ -11,6 +11,7 @@ from bench.contention import report_contention
 from bench.growth import report_memory, report_resets, report_scaling
 from bench.options import report_options
 from bench.scan import report_scan, report_scan_costs
+from bench.serving import report_frozen, report_stream
 from bench.speed import report_speed
 from bench.sweep import report_sweep
 from bench.switching import report_accelerate, report_cells
@@ -31,6 +32,8 @@ OTHER_SECTIONS = [
     "scan",
     "scan-costs",
     "options",
+    "frozen",
+    "stream",
 ]
 
 
@@ -81,6 +84,8 @@ def main() -> None:
         report_scan,
         report_scan_costs,
         report_options,
+        functools.partial(report_frozen, load_workloads(arguments.shapes)),
+        report_stream,
     ]
     for section, report in zip(OTHER_SECTIONS, reports, strict=True):
         if section in sections:

@@ -5,6 +5,7 @@ from ._accelerate import accelerate
 from ._config import show_config
 from ._convert import convert, revert
 from ._core.version import __version__
+from ._freeze import freeze
 from ._frontend import twins as _twins
 from ._ops import flops  # noqa: F401  (the first two register themselves)
 from ._ops import registration as _registration
@@ -28,6 +29,7 @@ __all__ = [
     "accelerate",
     "convert",
     "explain",
+    "freeze",
     "functional",
     "interop",
     "revert",

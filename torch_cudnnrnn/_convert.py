@@ -27,7 +27,7 @@ _BYPASSED = (
 _ADVICE = "torch_cudnnrnn.accelerate() reaches torch's kernels wherever they are called"
 
 
-def _modules(model: nn.Module) -> dict[str, Any]:
+def named_modules(model: nn.Module) -> dict[str, Any]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
     return dict(model.named_modules())
@@ -78,7 +78,7 @@ def _layer_obstacle(layer: nn.RNNBase, base: type) -> str | None:
     return None
 
 
-def _obstacle(module: nn.Module) -> str | None:
+def obstacle(module: nn.Module) -> str | None:
     """Why a recurrent module that is not ours must stay as it is."""
     cls = twins.own_class(module)
     base = twins.torch_base(cls)
@@ -86,12 +86,26 @@ def _obstacle(module: nn.Module) -> str | None:
         if hasattr(module, "original_name"):
             return "it is TorchScript"
         return "it does not derive from one of torch.nn's three layers and three cells"
-    if isinstance(module, nn.RNNBase) and (obstacle := _layer_obstacle(module, base)):
-        return obstacle
+    if isinstance(module, nn.RNNBase) and (reason := _layer_obstacle(module, base)):
+        return reason
     return _subclass_obstacle(cls, base)
 
 
-def _is_recurrent(module: nn.Module) -> bool:
+def use_of_weights(module: nn.Module, names: list[str]) -> str | None:
+    """How a subclass's forward depends on weights that are about to go, if it is seen to."""
+    order = twins.own_class(module).__mro__
+    base = twins.torch_base(order[0])
+    for own in order[: order.index(base)]:  # type: ignore[arg-type]
+        if own.__module__.startswith("torch_cudnnrnn.") or "forward" not in vars(own):
+            continue
+        code = getattr(inspect.unwrap(own.forward), "__code__", None)  # type: ignore[attr-defined]
+        used = {*names, "all_weights", "_flat_weights"}.intersection(code.co_names if code else ())
+        if used:
+            return f"{own.__name__}.forward uses {min(used)}"
+    return None
+
+
+def is_recurrent(module: nn.Module) -> bool:
     if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
         return True
     # Scripted and quantized modules keep only the name.
@@ -106,29 +120,29 @@ def convert(model: Model) -> Model:
 
     Warns of each one that it leaves as it is, and if there is none.
     """
-    recurrent = {name: m for name, m in _modules(model).items() if _is_recurrent(m)}
+    recurrent = {name: m for name, m in named_modules(model).items() if is_recurrent(m)}
     if not recurrent:
         found_none = f"convert found no recurrent layer or cell in {type(model).__name__}"
         warnings.warn(f"{found_none}. {_ADVICE}.", stacklevel=2)
     for name, module in recurrent.items():
         if isinstance(module, twins.Twinned):
             continue
-        obstacle = _obstacle(module)
-        if obstacle is None:
+        reason = obstacle(module)
+        if reason is None:
             try:
                 twins.become_ours(module)
             except Exception as error:  # from its metaclass or __init_subclass__
-                obstacle = f"its class cannot be derived from ({error})"
-        if obstacle:
+                reason = f"its class cannot be derived from ({error})"
+        if reason:
             kind = getattr(module, "original_name", type(module).__name__)
-            skipped = f"convert skipped {name or 'the model'} ({kind}): {obstacle}"
+            skipped = f"convert skipped {name or 'the model'} ({kind}): {reason}"
             warnings.warn(f"{skipped}. {_ADVICE}.", stacklevel=2)
     return model
 
 
 def revert(model: Model) -> Model:
     """Undoes `convert`. Changes nothing if any layer is one that torch.nn cannot express."""
-    ours = {name: m for name, m in _modules(model).items() if isinstance(m, twins.Twinned)}
+    ours = {name: m for name, m in named_modules(model).items() if isinstance(m, twins.Twinned)}
     for name, module in ours.items():
         twins.check_revertible(module, f"revert {name or 'the layer'}")
     for module in ours.values():

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._frontend.frozen import run_frozen_cell
 from ._frontend.inputs import state_list
 from ._frontend.twins import Twinned
 from ._frontend.weights import cell_weights
@@ -19,6 +20,13 @@ from ._ops.step import run_step
 __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
 
 _RNN_CELLS = {"tanh": "rnn_tanh", "relu": "rnn_relu"}
+
+
+def cell_of(module: Any) -> str:
+    """Its name in the table of cells. The module may be torch's."""
+    if isinstance(module, nn.RNNCell):
+        return f"rnn_{module.nonlinearity}"
+    return "lstm" if isinstance(module, nn.LSTMCell) else "gru"
 
 
 def _on_engine(module: Any, cell: str, input: Any, h: Any, c: Any) -> Sequence[Tensor] | None:
@@ -53,6 +61,8 @@ class LSTMCell(Twinned, nn.LSTMCell):
     """A drop-in for :class:`torch.nn.LSTMCell`."""
 
     def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Tensor]:
+        if self._is_prepacked:
+            return run_frozen_cell(self, "lstm", input, hx)  # type: ignore[no-any-return]
         if hx is None:
             states = _on_engine(self, "lstm", input, None, None)
         elif isinstance(hx, (tuple, list)):
@@ -66,6 +76,8 @@ class GRUCell(Twinned, nn.GRUCell):
     """A drop-in for :class:`torch.nn.GRUCell`."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if self._is_prepacked:
+            return run_frozen_cell(self, "gru", input, hx)  # type: ignore[no-any-return]
         states = _on_engine(self, "gru", input, hx, None)
         return super().forward(input, hx) if states is None else states[0]
 
@@ -74,6 +86,8 @@ class RNNCell(Twinned, nn.RNNCell):
     """A drop-in for :class:`torch.nn.RNNCell`."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if self._is_prepacked:
+            return run_frozen_cell(self, cell_of(self), input, hx)  # type: ignore[no-any-return]
         cell = _RNN_CELLS.get(self.nonlinearity)
         states = _on_engine(self, cell, input, hx, None) if cell else None
         return super().forward(input, hx) if states is None else states[0]

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ._core.call import ALGORITHMS
 from ._core.private import is_tracing
 from ._frontend import fx
+from ._frontend.frozen import short_layer_call
 from ._frontend.layer import flatten_weights, run_layer
 from ._frontend.options import clip_bounds, one_of, plain_int, skips_input
 from ._frontend.twins import Twinned
@@ -42,7 +43,7 @@ def _forward_in_fx_graph(settings: dict[str, Any], *arguments: Any) -> Any:
         return tracer.create_proxy(
             "call_function", _forward_in_fx_graph, (settings, *arguments), {}
         )
-    return run_layer(SimpleNamespace(**settings, _varied=False), *arguments)
+    return run_layer(SimpleNamespace(**settings, _varied=False, _is_prepacked=False), *arguments)
 
 
 class _Recurrent(Twinned, WeightsByName):
@@ -125,6 +126,11 @@ class _Recurrent(Twinned, WeightsByName):
             return_states: Adds a third result, structured like hx with time in front: the state
                 after each step.
         """
+        if self._is_prepacked:
+            plain = lengths is None and resets is None and return_states is False
+            return (plain and short_layer_call(self, input, hx)) or run_layer(
+                self, [self.packed_weights], input, hx, lengths, resets, return_states
+            )
         if nn.Module.__call__ is not fx.STOCK_CALL:
             arguments = (
                 input,

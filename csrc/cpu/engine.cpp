@@ -2,6 +2,7 @@
 #include "engine.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "crew.h"
 #include "partial_gradients.h"
@@ -112,13 +113,11 @@ const T* carve_zeros(Carver& carver, const Model& model) {
 }
 
 template <class T>
-bool try_forward(const Stack<T, T>& stack, const States<T>& final, const ThreadPool& pool) {
+bool try_forward(const Stack<T, T>& stack, const States<T>& final, const Workload& work,
+                 Kernel<ForwardPass<T>> kernel, const ThreadPool& pool) {
   const Model& model = stack.model;
   const Schedule& schedule = stack.schedule;
-  const Target& target = current_target();
-  Crew<ForwardPass<T>> crew(
-      {model, schedule, sizeof(T), target.vector_bytes, private_cache_bytes(), false}, pool.threads,
-      target.kernels<T>(model.cell, runs_across_rows(model, schedule)).forward);
+  Crew<ForwardPass<T>> crew(work, pool.threads, kernel);
   const T* zeros = nullptr;
   LayerBuffers<T> buffers;
   crew.allocate([&](Carver& carver) {
@@ -185,17 +184,46 @@ bool try_backward(const Stack<T, const T>& stack, const Gradients<T>& gradients,
   });
 }
 
-}  // namespace
-
 template <class T>
-void forward(const Stack<T, T>& stack, const States<T>& final, const ThreadPool& pool) {
+void run_forward(const Stack<T, T>& stack, const States<T>& final, const Workload& work,
+                 Kernel<ForwardPass<T>> kernel, const ThreadPool& pool) {
   const Schedule& schedule = stack.schedule;
   copy_states(stack.model, schedule, {schedule.running(0), schedule.batch()}, stack.initial, final);
   if (schedule.tokens() == 0) {
     zero_padding(schedule, stack.output, stack.model.output_size());
-  } else if (!try_forward(stack, final, pool)) {
-    try_forward(stack, final, kCallingThread);
+  } else if (!try_forward(stack, final, work, kernel, pool)) {
+    try_forward(stack, final, work, kernel, kCallingThread);
   }
+}
+
+}  // namespace
+
+template <class T>
+void forward(const Stack<T, T>& stack, const States<T>& final, const ThreadPool& pool) {
+  const Target& target = current_target();
+  const bool across_rows = runs_across_rows(stack.model, stack.schedule);
+  run_forward(
+      stack, final,
+      {stack.model, stack.schedule, sizeof(T), target.vector_bytes, private_cache_bytes(), false},
+      target.kernels<T>(stack.model.cell, across_rows).forward, pool);
+}
+
+void forward_frozen(const Stack<float, float>& stack, const States<float>& final,
+                    const FrozenKernels& kernels, const ThreadPool& pool) {
+  // Each calling thread has a pool of its own, whose threads spin a while before they sleep.
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::microseconds kSpinning{500};
+  thread_local Clock::time_point last_end;
+  const Workload work{stack.model,
+                      stack.schedule,
+                      sizeof(float),
+                      kernels.vector_bytes,
+                      private_cache_bytes(),
+                      false,
+                      stack.weights[0].form(WeightRole::kRecurrent).packed->element_bytes,
+                      Clock::now() - last_end > kSpinning};
+  run_forward(stack, final, work, kernels.loop_for(stack.model.cell), pool);
+  last_end = Clock::now();
 }
 
 template <class T>

@@ -43,6 +43,10 @@ inline int64_t reserve_per_token(const Model& model) {
 template <class T>
 void forward(const Stack<T, T>& stack, const States<T>& final, const ThreadPool& pool);
 
+// For a stack whose matrices are packed.
+void forward_frozen(const Stack<float, float>& stack, const States<float>& final,
+                    const FrozenKernels& kernels, const ThreadPool& pool);
+
 template <class T>
 void backward(const Stack<T, const T>& stack, const Gradients<T>& gradients,
               const ThreadPool& pool);

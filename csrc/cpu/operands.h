@@ -58,10 +58,14 @@ class Operands {
       pass[slot.role] = slot.columns ? read_matrix(given.weights[i], pass.form(slot.role))
                                      : read(given.weights[i]);
     }
-    const States<const T> initial{given.states.size() > 0 ? read(given.states[0]) : nullptr,
-                                  given.states.size() > 1 ? read(given.states[1]) : nullptr};
-    return {call_.model, schedule, read_sequence(given.input), std::move(weights), initial,
+    return {call_.model, schedule, read_sequence(given.input), std::move(weights), read_initial(),
             output,      reserve};
+  }
+
+  States<const T> read_initial() {
+    const std::vector<Tensor>& states = call_.arguments.states;
+    return {states.size() > 0 ? read(states[0]) : nullptr,
+            states.size() > 1 ? read(states[1]) : nullptr};
   }
 
   // Results are returned in the order in which they are made.

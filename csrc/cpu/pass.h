@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "../model.h"
+#include "frozen/format.h"
 #include "memory.h"
 #include "plan.h"
 #include "schedule.h"
@@ -27,6 +28,7 @@ struct MatrixForm {
   int64_t stride = 0;       // from row to row; if transposed, from column to column
   bool transposed = false;  // each column is contiguous, not each row
   Element element = Element::kComputed;
+  const frozen::WeightFormat* packed = nullptr;  // of a frozen matrix, for which it says all
 
   int64_t offset(int64_t row, int64_t column) const {
     return transposed ? column * stride + row : row * stride + column;
@@ -129,6 +131,12 @@ template <class T>
 struct CellKernels {
   Kernel<ForwardPass<T>> forward;
   Kernel<BackwardPass<T>> backward;
+};
+
+struct FrozenKernels {
+  int64_t vector_bytes;
+  Kernel<ForwardPass<float>> (*loop_for)(CellKind);
+  const frozen::WeightFormats* formats;
 };
 
 }  // namespace cudnnrnn::cpu

@@ -11,6 +11,7 @@ std::atomic<int64_t> forced_team{0}, forced_block_tokens{0};
 
 // Rough costs in cycles. They only have to rank splits, not predict times.
 constexpr double kLaunchCycles = 10000;
+constexpr double kWakingCycles = 600000;
 constexpr double kBarrierCycles = 700;
 constexpr double kCellCyclesPerVector = 15;  // for each gate
 constexpr double kNearBytesPerCycle = 48;    // from the core's own L2
@@ -19,12 +20,20 @@ constexpr double kSharedBytesPerCycle = 6;   // just written by another core
 constexpr double kPackedBytesPerCycle = 8;
 constexpr double kGainAcrossRows = 4;
 
+double weight_element_bytes(const Workload& work) {
+  return work.packed_bytes ? work.packed_bytes : work.element_bytes;
+}
+
+bool is_narrow(const Workload& work) {
+  return !work.packed_bytes && runs_across_rows(work.model, work.schedule);
+}
+
 // The weights that one member of a team reads.
 struct WeightShare {
   WeightShare(const Workload& work, int64_t team) {
     const Model& model = work.model;
     units = slice_of(model.hidden_size, team, 0).size();
-    const double row_bytes = units * work.element_bytes;
+    const double row_bytes = units * weight_element_bytes(work);
     const int64_t inputs = std::max(model.input_size, model.layer_input_size(model.layers - 1));
     input_bytes = row_bytes * model.info().gates * inputs;
     recurrent_bytes = row_bytes * (model.info().gates * model.state_size() + model.proj_size);
@@ -38,8 +47,10 @@ double estimated_cycles(const Workload& work, const Split& split) {
   const WeightShare share(work, split.team);
   const double steps = work.schedule.steps(), batch = work.schedule.running(0);
   const double tokens = work.schedule.tokens() / batch * ceil_div(batch, split.groups) /
-                        (runs_across_rows(model, work.schedule) ? kGainAcrossRows : 1);
-  const double multiplied_bytes_per_cycle = 2.0 * work.vector_bytes;
+                        (is_narrow(work) ? kGainAcrossRows : 1);
+  // Packed weights of 16 bits multiply at the rate of float32, and those of 8 bits at twice that.
+  const bool small = work.packed_bytes == 1 || work.packed_bytes == 2;
+  const double multiplied_bytes_per_cycle = (small ? 1.0 : 2.0) * work.vector_bytes;
   const double weight_bytes = share.input_bytes + share.recurrent_bytes;
 
   const bool cached = share.recurrent_bytes <= 0.8 * work.cache_bytes;
@@ -53,7 +64,8 @@ double estimated_cycles(const Workload& work, const Split& split) {
   // Backward also writes each group's weight gradients, and then adds the groups up.
   const double weight_sweeps =
       std::min(tokens / 4, 1.0) + work.backward * (0.5 + 1.5 * (split.groups > 1));
-  cycles += weight_sweeps * weight_bytes / kPackedBytesPerCycle;
+  cycles += work.packed_bytes ? share.input_bytes / kFarBytesPerCycle
+                              : weight_sweeps * weight_bytes / kPackedBytesPerCycle;
   // Gradients that would have stayed in the caller's cache must be fetched from the others'.
   const double all_bytes = weight_bytes * split.team;
   if (work.backward && all_bytes <= work.cache_bytes) {
@@ -65,7 +77,8 @@ double estimated_cycles(const Workload& work, const Split& split) {
     cycles += steps * kBarrierCycles * (model.proj_size ? 2 : 1);
     cycles += tokens * exchanged / kSharedBytesPerCycle;
   }
-  return cycles * model.passes() / split.directions + (split.threads() > 1 ? kLaunchCycles : 0);
+  const double launch = work.after_idling ? kWakingCycles : kLaunchCycles;
+  return cycles * model.passes() / split.directions + (split.threads() > 1 ? launch : 0);
 }
 
 int64_t largest_team(const Workload& work) { return ceil_div(work.model.hidden_size, kSliceGrain); }
@@ -81,7 +94,7 @@ Split forced_split(const Workload& work, int64_t threads) {
 // Small blocks keep the gates in cache. Weights that do not fit there are fetched anew for every
 // block, which calls for large ones.
 int64_t preferred_block_tokens(const Workload& work, int64_t team) {
-  if (runs_across_rows(work.model, work.schedule)) return 256;
+  if (is_narrow(work)) return 256;
   const WeightShare share(work, team);
   const bool cached = share.input_bytes + share.recurrent_bytes <= 0.6 * work.cache_bytes;
   if (work.backward) return cached ? 128 : 256;

@@ -34,6 +34,8 @@ struct Workload {
   int64_t vector_bytes;
   int64_t cache_bytes;  // that a core has to itself
   bool backward;
+  int64_t packed_bytes = 0;   // of each weight of a frozen layer
+  bool after_idling = false;  // the other threads would have to be woken
 };
 
 // A few hidden units would leave most of a vector empty, so its lanes hold sequences instead. The

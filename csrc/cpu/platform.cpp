@@ -13,6 +13,8 @@
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace cudnnrnn::cpu {
@@ -81,6 +83,16 @@ int64_t private_cache_bytes() {
   if (reported > 0) return reported;
 #endif
   return 1 << 20;
+}
+
+bool has_dot_product() {
+#if defined(__ARM_FEATURE_DOTPROD)
+  return true;
+#elif defined(HWCAP_ASIMDDP)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return false;
+#endif
 }
 
 void* allocate_aligned(size_t bytes, size_t alignment) {

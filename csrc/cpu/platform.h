@@ -12,6 +12,9 @@ int64_t usable_threads(int64_t threads);
 // Of the largest cache that a core has to itself.
 int64_t private_cache_bytes();
 
+// Whether the processor has AArch64's sdot.
+bool has_dot_product();
+
 inline constexpr size_t kHugePage = size_t{2} << 20;
 
 // Null on failure.

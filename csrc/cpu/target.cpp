@@ -7,6 +7,7 @@
 #endif
 
 #include "../error.h"
+#include "platform.h"
 
 namespace cudnnrnn::cpu {
 namespace {
@@ -24,6 +25,8 @@ std::vector<const Target*> detect_targets() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c) {
     targets.push_back(&kAvx2);
   }
+#elif defined(__aarch64__)
+  if (has_dot_product()) targets.push_back(&kDotProduct);
 #endif
   targets.push_back(&kPortable);
   return targets;

@@ -16,6 +16,7 @@ struct Target {
   CellKernels<float> (*float_kernels)(CellKind, bool across_rows);
   CellKernels<double> (*double_kernels)(CellKind, bool across_rows);
   const scan::Interpreters* interpreters;
+  const FrozenKernels* frozen;
 
   template <class T>
   CellKernels<T> kernels(CellKind cell, bool across_rows) const {
@@ -27,8 +28,9 @@ struct Target {
   }
 };
 
-extern const Target kPortable, kAvx2, kAvx512;
+extern const Target kPortable, kDotProduct, kAvx2, kAvx512;
 extern const scan::Interpreters kAvx2Interpreters;
+extern const FrozenKernels kAvx2Frozen;
 
 // Those this processor runs, fastest first.
 const std::vector<const Target*>& supported_targets();

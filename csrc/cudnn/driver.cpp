@@ -132,9 +132,9 @@ class Launch {
 
     CUDNN_CALL(cudnnRNNBackwardWeights_v8, lease_.handle(), network_.descriptor,
                CUDNN_WGRAD_MODE_ADD,
-               /*devSeqLengths=*/nullptr, x_descriptor_, x, h_descriptor_,
-               hx, y_descriptor_, y, network_.weights.bytes(), writable(*grad_space),
-               sizes.workspace, writable(workspace), sizes.reserve, writable(reserve));
+               /*devSeqLengths=*/nullptr, x_descriptor_, x, h_descriptor_, hx, y_descriptor_, y,
+               network_.weights.bytes(), writable(*grad_space), sizes.workspace,
+               writable(workspace), sizes.reserve, writable(reserve));
     for (Tensor& grad : network_.weights.unpack(call_, *grad_space, as_views))
       results.push_back(std::move(grad));
     return results;

@@ -13,7 +13,7 @@ class Contender(NamedTuple):
     torch_threads: int = 1
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
     """Thread pools spin for a while after their work, which would slow the next contender."""
     for _ in range(500):
         before = time.process_time()
@@ -24,7 +24,7 @@ def _wait_until_idle() -> None:
 
 def _one_round(contender: Contender, seconds: float) -> float:
     torch.set_num_threads(contender.torch_threads)
-    _wait_until_idle()
+    wait_until_idle()
     samples: list[float] = []
     start = now = time.perf_counter()
     while len(samples) < 2 or now - start < seconds:

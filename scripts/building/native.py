@@ -23,7 +23,13 @@ def sources(*patterns: str) -> list[str]:
 
 
 def main_sources() -> list[str]:
-    return sources("csrc/cpu/targets/*.cpp", "csrc/cpu/*.cpp", "csrc/cpu/scan/*.cpp", "csrc/*.cpp")
+    return sources(
+        "csrc/cpu/targets/*.cpp",
+        "csrc/cpu/*.cpp",
+        "csrc/cpu/scan/*.cpp",
+        "csrc/cpu/frozen/*.cpp",
+        "csrc/*.cpp",
+    )
 
 
 def cudnn_sources() -> list[str]:

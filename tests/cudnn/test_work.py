@@ -220,7 +220,9 @@ def test_weights_that_are_only_neighbours_are_flattened(on_stand_in):
     layer = cr.LSTM(4, 4)
     pool, start = nn.utils.parameters_to_vector(layer.parameters()).detach().numpy(), 0
     for weight in layer.parameters():
-        weight.data = torch.from_numpy(pool[start : (start := start + weight.numel())]).view_as(weight)
+        weight.data = torch.from_numpy(pool[start : (start := start + weight.numel())]).view_as(
+            weight
+        )
     with mock.patch.object(block, "_owns_its_memory", return_value=True):
         layer.flatten_parameters()
     assert storages(layer.parameters()) == 1

@@ -44,6 +44,25 @@ class Backward(NamedTuple):
     wants_weights: bool
 
 
+class FrozenCall(NamedTuple):
+    """The arguments of `frozen_rnn`, which exported programs store too.
+
+    The packed weights hold the options. The last five repeat those that decide the results' shapes.
+    """
+
+    packed_weights: Tensor
+    input: Tensor
+    states: list[Tensor]
+    batch_sizes: Tensor | None
+    lengths: Tensor | None
+    resets: Tensor | None
+    cell: str
+    hidden_size: int
+    num_layers: int
+    bidirectional: bool
+    proj_size: int
+
+
 CALL_LENGTH = len(Call._fields)
 BACKWARD_END = CALL_LENGTH + len(Backward._fields)
 # The positions of the tensors that say how to run the steps, as lengths does. They get no gradient.

@@ -1,5 +1,6 @@
-"""The operators' schemas. Only `rnn` is public. csrc/call.cpp reads the arguments in this order.
+"""The operators' schemas. Only `rnn` and `frozen_rnn` are public.
 
+csrc/call.cpp reads the arguments in this order.
 They are defined here because the stable ABI of torch 2.11 cannot tag an operator.
 """
 
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import Backward, Call
+from .arguments import Backward, Call, FrozenCall
 
 _TYPES = {
     Tensor: "Tensor",
@@ -42,6 +43,7 @@ _CHOICE = "int algo, int math_type"
 _IN_GRAPHS = [
     # Returns the output, then the final states.
     f"rnn({parameters(Call, with_defaults=True)}) -> Tensor[]",
+    f"frozen_rnn({parameters(FrozenCall, with_defaults=True)}) -> Tensor[]",
     # Returns those, then reserve_space and host_reserved. A traced graph fixes reserve_bytes.
     f"rnn_forward({_CALL}, SymInt? reserve_bytes) -> Tensor[]",
     # Returns the wanted gradients: of the input, of the initial states, of the weights. The sole
@@ -65,10 +67,14 @@ _INTERNAL = [
     f"cell_forward({_CELL}, bool training) -> Tensor[]",
     f"cell_backward({_CELL}, Tensor reserve_space, Tensor? grad_h, Tensor? grad_c, "
     "bool wants_input, bool wants_states, bool wants_weights) -> Tensor[]",
+    # A stack's weights as the bytes that a frozen layer holds; and its plain eager calls.
+    f"pack_weights({_CALL}, int format) -> Tensor",
+    "frozen_layer(Tensor packed_weights, Tensor input, Tensor? h, Tensor? c) -> Tensor[]",
+    "frozen_cell(Tensor packed_weights, Tensor input, Tensor? h, Tensor? c) -> Tensor[]",
     # A copy that no compiler can see through, and so none can drop.
     "snapshot(Tensor tensor) -> Tensor",
     # Raises when it runs, rather than while it is traced.
-    "refuse_gradient(Tensor grad, Tensor like) -> Tensor",
+    "refuse_gradient(Tensor grad, Tensor like, str? message=None) -> Tensor",
     # Runs a step program of scan, after validating it. The tensors follow its buffers' order.
     "run_program(Tensor program, Tensor[] inputs, int steps, bool reverse, bool in_float64)"
     " -> Tensor[]",

@@ -1,6 +1,7 @@
 """A layer's forward: padded, unbatched and packed input, each as a call of the stack."""
 
 import functools
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,7 +14,8 @@ from .._core.private import autocast_is_on, compiling
 from .._cudnn.block import move_into_block
 from .._ops.autocast import is_cast
 from . import inputs
-from .options import clip_bounds
+from .frozen import run_frozen
+from .options import OUR_OPTIONS, clip_bounds
 from .scanned import run_scanned
 from .stack import run_stack
 from .variants import gains_of, variant_of
@@ -90,7 +92,7 @@ def _call(
     lengths: Tensor | None,
     resets: Tensor | None,
 ) -> Call:
-    if input.dtype != weights[0].dtype:
+    if input.dtype != weights[0].dtype and not layer._is_prepacked:
         _check_dtype(input, weights[0])
     clip = layer.cell_clip
     clip_min, clip_max = (None, None) if clip is None else clip_bounds("cell_clip", clip)  # type: ignore[misc]
@@ -115,7 +117,19 @@ def _call(
     )
 
 
+def call_for_packing(layer: Any, weights: list[Tensor], input: Tensor) -> Call:
+    """Of one of torch's layers too."""
+    settings = {name: getattr(layer, name, OUR_OPTIONS.get(name)) for name in SETTINGS}
+    return _call(SimpleNamespace(**settings), weights, input, [], None, None, None)
+
+
 def _run(layer: Any, call: Call, return_states: bool) -> list[Tensor]:
+    if layer._is_prepacked:
+        if return_states:
+            raise ValueError("return_states: expected False for a frozen layer, got True")
+        if layer.training and layer.dropout and layer.num_layers > 1:
+            raise RuntimeError("a frozen layer has no dropout: expected eval mode, got training")
+        return run_frozen(call.weights[0], call)
     between = None
     if layer.dropout and layer.training:
         between = functools.partial(nn.functional.dropout, p=layer.dropout)

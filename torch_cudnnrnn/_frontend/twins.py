@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .._core import patches
-from . import fx
+from . import frozen, fx
 from .options import OUR_OPTIONS
 from .variants import options_torch_lacks
 from .weights import cache_weights, drop_cached_weights
@@ -18,6 +18,8 @@ OURS: dict[type, type] = {}  # by the class in torch.nn
 
 
 class Twinned(nn.Module):
+    _is_prepacked = False
+
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         last = cls.__bases__[-1]
@@ -30,6 +32,15 @@ class Twinned(nn.Module):
             if tracer is not None and tracer.root is not self:
                 return fx.record_leaf(tracer, self, arguments, keywords)
         return super().__call__(*arguments, **keywords)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (frozen.describe(self) if self._is_prepacked else "")
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any, **keywords: Any) -> None:
+        name = prefix + frozen.BUFFER
+        if self._is_prepacked and (problem := frozen.mismatch(self, state.get(name))):
+            raise RuntimeError(f"{name}: {problem}")
+        super()._load_from_state_dict(state, prefix, *rest, **keywords)
 
     def __prepare_scriptable__(self) -> nn.Module:
         """Hands TorchScript a torch.nn module that shares this one's parameters."""
@@ -99,6 +110,8 @@ def become_ours(module: nn.Module) -> None:
 
 
 def check_revertible(module: nn.Module, action: str) -> None:
+    if getattr(module, "_is_prepacked", False):
+        raise ValueError(f"cannot {action}: it is frozen; use the model that freeze was given")
     cls = _torch_class(module)
     if cls is None:
         raise ValueError(

@@ -68,6 +68,8 @@ def current_weights(layer: nn.RNNBase) -> list[Tensor]:
             found.append(weight)
         else:
             return found  # type: ignore[return-value]
+    if getattr(layer, "_is_prepacked", False):
+        raise ValueError("expected a layer that has its weights, got a frozen one")
     weights: list[Any] = [getattr(layer, name, None) for name in names]
     for name, weight in zip(names, weights, strict=True):
         if not isinstance(weight, (Tensor, torch.fx.Proxy)):

@@ -9,6 +9,7 @@ from .._core.arguments import CALL_LENGTH, Call, split_backward
 from .._core.back_ends import back_end
 from .._core.call import batch_size, differentiable, result_shapes, state_shapes, wanted_shapes
 from .._core.cells import CELLS
+from . import frozen
 from .cache_tag import tag_compile_caches
 
 
@@ -78,7 +79,8 @@ KERNELS: dict[str, Any] = {
     "rnn": _rnn,
     "rnn_forward": _rnn_forward,
     "rnn_backward": _rnn_backward,
+    "frozen_rnn": frozen.shapes,
     "check": _check,
     "snapshot": lambda tensor: torch.empty_like(tensor),
-    "refuse_gradient": lambda grad, like: torch.empty_like(like),
+    "refuse_gradient": lambda grad, like, message=None: torch.empty_like(like),
 }

@@ -78,5 +78,7 @@ def snapshot_under_vmap(info: Any, in_dims: Sequence[int], tensor: Tensor) -> tu
     return ops.snapshot.default(tensor), in_dims[0]
 
 
-def refuse_gradient(*_: Any) -> NoReturn:
-    raise RuntimeError("cudnn_rnn has no gradient with is_training=False; pass is_training=True")
+def refuse_gradient(grad: Any = None, like: Any = None, message: str | None = None) -> NoReturn:
+    raise RuntimeError(
+        message or "cudnn_rnn has no gradient with is_training=False; pass is_training=True"
+    )

@@ -4,8 +4,8 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from .._core.native import library, ops
-from .._core.private import register_at_private_key
-from . import fake, flops, kernels
+from .._core.private import below_autograd, register_at_private_key
+from . import fake, flops, frozen, kernels
 from .cache_tag import tag_compile_caches
 
 
@@ -20,7 +20,13 @@ def register() -> None:
     register_at_private_key(
         library, "rnn_backward", kernels.legacy_batched_backward_kernel, "Batched"
     )
-    for name in ("check", "cell_forward", "cell_backward", "cudnn_forward", "cudnn_backward"):
+    if below_autograd:  # otherwise torch itself warns in backward that there is no gradient
+        library.impl("frozen_rnn", frozen.autograd_kernel, "Autograd")
+    register_at_private_key(
+        library, "frozen_rnn", frozen.refuse_transform, "FuncTorchDynamicLayerFrontMode"
+    )
+    unrecorded = ("check", "cell_forward", "cell_backward", "cudnn_forward", "cudnn_backward")
+    for name in (*unrecorded, "frozen_layer", "frozen_cell"):
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     library.impl("snapshot", lambda tensor: tensor.clone(), "CompositeExplicitAutograd")
     library.impl("refuse_gradient", kernels.refuse_gradient, "CompositeExplicitAutograd")

@@ -20,10 +20,10 @@ _FILLED = {"zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0, "zero": 0}
 _FILLED_WITH = {"full": 1, "full_like": 1, "new_full": 2, "scalar_tensor": 0, "fill": 1}
 
 
-def _frozen(value: Any) -> Any:
+def _is_prepacked(value: Any) -> Any:
     """As a key, in which 1, 1.0 and True differ, and so do 0.0 and -0.0."""
     if isinstance(value, tuple):
-        return tuple(map(_frozen, value))
+        return tuple(map(_is_prepacked, value))
     return repr(value) if isinstance(value, (int, float)) else value
 
 
@@ -55,7 +55,7 @@ class TidyTracer(Tracer):
         if (value := _fill_value(name, args)) is not None:
             return self._filled(op(*args, **kwargs), value)
         given = self.as_nodes(args, kwargs)
-        key = _frozen((op, given[0], tuple(given[1].items())))
+        key = _is_prepacked((op, given[0], tuple(given[1].items())))
         if key in self._known and not is_random(op):
             return self.values[self._known[key]]
         self._expanding.append(op)
@@ -84,7 +84,7 @@ class TidyTracer(Tracer):
 
     def _filled(self, result: Tensor, value: Any) -> Any:
         """It does not depend on the tensor that gave it its shape."""
-        key = _frozen((tuple(result.shape), result.dtype, result.device, value))
+        key = _is_prepacked((tuple(result.shape), result.dtype, result.device, value))
         if key not in self._known:
             self._known[key] = full(result, value)
             self.bind(

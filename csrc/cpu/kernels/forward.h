@@ -6,7 +6,7 @@
 
 namespace cudnnrnn::cpu::RNN_TARGET {
 
-template <class T, class Cell>
+template <class T, class Cell, class Product = Linear<T>>
 class ForwardLoop {
  public:
   using PassType = ForwardPass<T>;
@@ -25,9 +25,13 @@ class ForwardLoop {
                    plan_.chunk_slots),
         projection_(own, 1, model_.proj_size ? outputs_ : Range{}, model_.hidden_size,
                     plan_.group_tokens, plan_.chunk_slots),
-        from_input_(own, own, plan_.block_tokens, Cell::kGates * units_.size()),
-        from_state_(own, own, plan_.chunk_slots, Cell::kGates * units_.size()),
+        from_input_(own, own, plan_.block_tokens,
+                    Product::result_width(Cell::kGates, units_.size())),
+        from_state_(own, own, plan_.chunk_slots,
+                    Product::result_width(Cell::kGates, units_.size())),
         unprojected_(team, own, model_.proj_size ? plan_.chunk_slots : 0, model_.hidden_size),
+        padded_(own, own, Product::kWritesPadding && model_.proj_size ? plan_.chunk_slots : 0,
+                Product::result_width(1, outputs_.size())),
         input_rows_(own.take<const T*>(plan_.block_tokens)),
         previous_h_(own.take<const T*>(plan_.chunk_slots)),
         projected_rows_(own.take<T*>(plan_.chunk_slots)) {}
@@ -97,7 +101,11 @@ class ForwardLoop {
     for (int64_t i = 0; i < slots.size(); ++i) {
       projected_rows_[i] = pass.output.at(schedule_, t, slots.begin + i) + outputs_.begin;
     }
-    projection_.apply(unprojected_.rows(), slots.size(), projected_rows_);
+    projection_.apply(unprojected_.rows(), slots.size(),
+                      Product::kWritesPadding ? padded_.rows() : projected_rows_);
+    for (int64_t i = 0; Product::kWritesPadding && i < slots.size(); ++i) {
+      copy_row(padded_[i], outputs_.size(), projected_rows_[i]);
+    }
     worker_.meet_team();
   }
 
@@ -123,8 +131,9 @@ class ForwardLoop {
         ForwardStep<Vec<T>, Cell> s{};
         RNN_UNROLL
         for (int gate = 0; gate < Cell::kGates; ++gate) {
-          s.from_input[gate] = load(from_input + gate * width + offset, extent);
-          s.from_state[gate] = load(from_state + gate * width + offset, extent);
+          const int64_t column = Product::column(Cell::kGates, width, gate, offset);
+          s.from_input[gate] = load(from_input + column, extent);
+          s.from_state[gate] = load(from_state + column, extent);
         }
         if constexpr (Cell::kCarriesOutput) s.previous_h = load(previous_h + unit, extent);
         if constexpr (Cell::kHasMemory) s.previous_c = load(previous_c + unit, extent);
@@ -162,8 +171,8 @@ class ForwardLoop {
   const Plan& plan_;
   const Range units_, outputs_;  // this thread's columns of the gates and of h
   const bool has_input_matrix_;
-  Linear<T> input_, recurrent_, projection_;
-  RowBuffer<T> from_input_, from_state_, unprojected_;
+  Product input_, recurrent_, projection_;
+  RowBuffer<T> from_input_, from_state_, unprojected_, padded_;
   const T **input_rows_, **previous_h_;
   T** projected_rows_;
 };

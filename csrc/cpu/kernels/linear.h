@@ -20,8 +20,14 @@ inline WeightAccess choose_access(int64_t total_rows, int64_t rows_at_once) {
 template <class T>
 class Linear {
  public:
-  // Result rows hold `units` of the first gate, then of the second, and so on. It will be applied
-  // to `total_rows` in all.
+  // Result rows hold the units of the first gate, then of the second, and so on, and nothing more.
+  static constexpr bool kWritesPadding = false;
+  static int64_t result_width(int gates, int64_t units) { return gates * units; }
+  static RNN_INLINE int64_t column(int, int64_t units, int gate, int64_t unit) {
+    return gate * units + unit;
+  }
+
+  // It will be applied to `total_rows` in all.
   Linear(Carver& memory, int gates, Range units, int64_t depth, int64_t total_rows,
          int64_t usual_rows)
       : gates_(gates),

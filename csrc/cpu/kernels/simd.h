@@ -169,6 +169,16 @@ RNN_INLINE V at_most(V x, Scalar<V> high) {
   return splat(high) < x ? splat(high) : x;
 }
 
+template <class V>
+RNN_INLINE V smaller(V a, V b) {
+  return a < b ? a : b;
+}
+
+template <class V>
+RNN_INLINE V larger(V a, V b) {
+  return a > b ? a : b;
+}
+
 // Calls visit(offset, extent) for each vector of a row, where extent is a Whole or a Part.
 template <class T, class Visit>
 RNN_INLINE void for_each_vector(int64_t width, Visit visit) {
@@ -236,6 +246,15 @@ RNN_INLINE void transpose(V (&rows)[kCount]) {
     RNN_UNROLL
     for (int i = 0; i < kCount; ++i) rows[i] = zipped[i];
   }
+}
+
+// Combines all the lanes, by a function of two vectors whose order does not matter.
+template <class V, class Combine>
+RNN_INLINE Scalar<V> fold_lanes(V v, Combine combine) {
+  RNN_UNROLL
+  for (int count = kLanes<Scalar<V>>; count > 1; count /= 2)
+    v = combine(zip<0>(v, v), zip<1>(v, v));
+  return v[0];
 }
 
 // Lane i of the result is the sum of rows[i].

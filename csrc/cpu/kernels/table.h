@@ -24,19 +24,24 @@ CellKernels<T> kernels_of(bool across_rows) {
   return {run_loop<ForwardLoop<T, Cell>>, run_loop<BackwardLoop<T, Cell>>};
 }
 
-template <class T>
-CellKernels<T> kernels_for(CellKind cell, bool across_rows) {
+template <class Visit>
+auto with_cell(CellKind cell, Visit visit) {
   switch (cell) {
     case CellKind::kLstm:
-      return kernels_of<T, Lstm>(across_rows);
+      return visit(Lstm{});
     case CellKind::kGru:
-      return kernels_of<T, Gru>(across_rows);
+      return visit(Gru{});
     case CellKind::kTanh:
-      return kernels_of<T, Tanh>(across_rows);
+      return visit(Tanh{});
     case CellKind::kRelu:
-      return kernels_of<T, Relu>(across_rows);
+      return visit(Relu{});
   }
   __builtin_unreachable();
+}
+
+template <class T>
+CellKernels<T> kernels_for(CellKind cell, bool across_rows) {
+  return with_cell(cell, [&]<class Cell>(Cell) { return kernels_of<T, Cell>(across_rows); });
 }
 
 }  // namespace cudnnrnn::cpu::RNN_TARGET

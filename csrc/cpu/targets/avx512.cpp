@@ -10,8 +10,9 @@ RNN_BEGIN_TARGET("avx512f,avx512dq,avx2,fma")
 RNN_END_TARGET
 
 namespace cudnnrnn::cpu {
-// Step programs take the AVX2 kernels, since theirs have not run at this width.
-const Target kAvx512{"avx512", RNN_VECTOR_BYTES, avx512::kernels_for<float>,
-                     avx512::kernels_for<double>, &kAvx2Interpreters};
+// Step programs and frozen layers take the AVX2 kernels, since theirs have not run at this width.
+const Target kAvx512{
+    "avx512",           RNN_VECTOR_BYTES, avx512::kernels_for<float>, avx512::kernels_for<double>,
+    &kAvx2Interpreters, &kAvx2Frozen};
 }  // namespace cudnnrnn::cpu
 #endif

@@ -9,12 +9,31 @@
 #define RNN_REGISTERS 16
 #endif
 
+#include "../frozen/kernels/table.h"
 #include "../kernels/table.h"
 #include "../scan/kernels/interpreter.h"
 
 namespace cudnnrnn::cpu {
 const scan::Interpreters kPortableInterpreters{portable::StepInterpreter<float>::interpret,
                                                portable::StepInterpreter<double>::interpret};
-const Target kPortable{"portable", RNN_VECTOR_BYTES, portable::kernels_for<float>,
-                       portable::kernels_for<double>, &kPortableInterpreters};
+const FrozenKernels kPortableFrozen{RNN_VECTOR_BYTES, portable::frozen_loop_for,
+                                    &portable::kWeightFormats<>};
+const Target kPortable{"portable",
+                       RNN_VECTOR_BYTES,
+                       portable::kernels_for<float>,
+                       portable::kernels_for<double>,
+                       &kPortableInterpreters,
+                       &kPortableFrozen};
+
+#if defined(__aarch64__)
+// The same, but for the instruction that multiplies int8 weights.
+const FrozenKernels kDotProductFrozen{RNN_VECTOR_BYTES, portable::frozen_loop_for,
+                                      &portable::kWeightFormats<portable::DotProduct>};
+const Target kDotProduct{"dotprod",
+                         RNN_VECTOR_BYTES,
+                         portable::kernels_for<float>,
+                         portable::kernels_for<double>,
+                         &kPortableInterpreters,
+                         &kDotProductFrozen};
+#endif
 }  // namespace cudnnrnn::cpu

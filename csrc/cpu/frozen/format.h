@@ -1,0 +1,53 @@
+// Weights packed once for inference. The bytes are a stored format, the same on every processor.
+//
+// A matrix is cut into *strips* of eight rows: the first eight units of each gate, then the next
+// eight, and so on, padded with zeros. A strip holds its rows' biases, and then their weights side
+// by side, so that a vector of results needs no sum across lanes.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "../range.h"
+
+namespace cudnnrnn::cpu::frozen {
+
+inline constexpr int kStripRows = 8;
+static_assert(kSliceGrain % kStripRows == 0, "threads must divide a matrix between strips");
+
+// The rows of one strip, before they are packed. Those of the padding are null.
+struct StripSource {
+  const float* rows[kStripRows];
+  float biases[kStripRows];
+  int64_t depth;
+};
+
+// results = inputs W^T + b, for a run of strips. Results are written in whole strips.
+struct Product {
+  const std::byte* strips;
+  int64_t strip_count, depth;
+  const float* const* inputs;
+  float* const* results;
+  int64_t rows;
+  bool backwards;         // starts at the last strips, which may still be in cache
+  std::byte* scratch;     // scratch_bytes(depth) for each row
+  const void** operands;  // one for each row
+};
+
+constexpr int64_t scratch_bytes(int64_t depth) { return round_up(depth, 32) + 32; }
+
+struct WeightFormat {
+  const char* name;
+  int64_t element_bytes;
+  int64_t most_depth;
+  int64_t (*strip_bytes)(int64_t depth);
+  // Into zeros. Returns false if a weight is too large for the format.
+  bool (*pack)(const StripSource& source, std::byte* strip);
+  void (*multiply)(const Product& product);
+};
+
+// Stored data names a format by its place here.
+using WeightFormats = std::array<WeightFormat, 4>;
+
+}  // namespace cudnnrnn::cpu::frozen

@@ -1,0 +1,74 @@
+// The floating-point formats. A strip is its biases, then its rows' weights for each input in turn.
+// All arithmetic is in float32.
+#pragma once
+
+#include "tiles.h"
+
+namespace cudnnrnn::cpu::RNN_TARGET {
+
+// These round to nearest, and return false for a finite value that would become infinite.
+inline bool round_to(float value, float& stored) {
+  stored = value;
+  return true;
+}
+
+inline bool round_to(float value, BFloat16& stored) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  stored.bits = std::isnan(value) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return (stored.bits & 0x7FFF) != 0x7F80 || std::isinf(value);
+}
+
+inline bool round_to(float value, Float16& stored) {
+  const float size = std::fabs(value);
+  uint32_t bits = std::isnan(value) ? 0x7E00 : 0x7C00;
+  if (size < 65520) {
+    // Subnormal numbers have the least exponent's spacing. Rounding up may carry into the exponent.
+    const int exponent = size < 0x1p-14f ? -14 : std::ilogb(size);
+    bits = ((exponent + 14) << 10) + std::lrint(std::ldexp(size, 10 - exponent));
+  }
+  stored.bits = std::signbit(value) << 15 | bits;
+  return size < 65520 || !std::isfinite(value);
+}
+
+template <class Stored>
+struct FloatFormat {
+  using Sum = Vec<float>;
+  using Weights = Vec<float>;
+  static constexpr int64_t kElementBytes = sizeof(Stored), kMostDepth = INT64_MAX;
+  static constexpr int64_t kHeaderBytes = kStripRows * sizeof(float);
+  static constexpr int64_t kStepBytes = kStripRows * sizeof(Stored);
+  static constexpr int64_t kLongestRun = 512;  // longer sums lose accuracy, and leave the cache
+  static constexpr int kSpareRegisters = 0, kMostVectors = 8;
+
+  static int64_t steps(int64_t depth) { return depth; }
+
+  static bool pack(const frozen::StripSource& source, std::byte* strip) {
+    std::memcpy(strip, source.biases, kHeaderBytes);
+    Stored* weights = reinterpret_cast<Stored*>(strip + kHeaderBytes);
+    for (int row = 0; row < kStripRows && source.rows[row]; ++row) {
+      for (int64_t k = 0; k < source.depth; ++k) {
+        if (!round_to(source.rows[row][k], weights[k * kStripRows + row])) return false;
+      }
+    }
+    return true;
+  }
+
+  static const void* operand(const float* input, int64_t, std::byte*) { return input; }
+
+  static RNN_INLINE Weights weights(const std::byte* step, int lane) {
+    return load(reinterpret_cast<const Stored*>(step) + lane, Whole{});
+  }
+  static RNN_INLINE Vec<float> element(const void* operand, int64_t step) {
+    return splat(static_cast<const float*>(operand)[step]);
+  }
+  static RNN_INLINE Sum start(const std::byte*, int, const void*) { return Sum{}; }
+  static RNN_INLINE void multiply_add(Sum& sum, Vec<float> element, Weights weights) {
+    sum += element * weights;
+  }
+  static RNN_INLINE Vec<float> finish(Sum sum, const std::byte*, int, const void*,
+                                      Vec<float> addend) {
+    return sum + addend;
+  }
+};
+
+}  // namespace cudnnrnn::cpu::RNN_TARGET

@@ -1,0 +1,132 @@
+"""Makes a copy of a model for inference, whose recurrent layers own packed weights."""
+
+import copy
+import warnings
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from . import _convert
+from ._core.arguments import Call
+from ._frontend import frozen, twins
+from ._frontend.layer import call_for_packing
+from ._frontend.options import one_of
+from ._frontend.variants import changes, variant_of
+from .cells import cell_of
+from .recurrent import Recurrent
+
+Model = TypeVar("Model", bound=nn.Module)
+_CELL_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
+
+def freeze(model: Model, *, precision: str = "float32") -> Model:
+    """A deep copy in eval mode, for a CPU, whose recurrent layers and cells are packed once.
+
+    They are called as before, in float32, and have no gradients. Warns of each one that it leaves
+    as it is, and if there is none.
+
+    Args:
+        precision: How the weight matrices are stored: "float32", "float16", "bfloat16" or "int8".
+    """
+    one_of("precision", precision, frozen.PRECISIONS)
+    _convert.named_modules(model)
+    with torch.inference_mode(False), torch.no_grad():
+        made = copy.deepcopy(model, _without_history(model)).eval().requires_grad_(False)
+        modules = _convert.named_modules(made)
+        scanned = {m for r in modules.values() if isinstance(r, Recurrent) for m in r.modules()}
+        recurrent = {name: m for name, m in modules.items() if _convert.is_recurrent(m)}
+        if not recurrent:
+            found_none = f"freeze found no recurrent layer or cell in {type(model).__name__}"
+            warnings.warn(found_none, stacklevel=2)
+        for name, module in recurrent.items():
+            obstacle = "Recurrent runs it faster as it is" if module in scanned else None
+            if obstacle := obstacle or _freeze_one(module, name or "the model", precision):
+                kind = getattr(module, "original_name", type(module).__name__)
+                left = f"freeze left {name or 'the model'} ({kind}) as it is: {obstacle}"
+                warnings.warn(left, stacklevel=2)
+    return made
+
+
+def _without_history(model: nn.Module) -> dict[int, Any]:
+    """For deepcopy, which refuses a tensor with a gradient's history, such as a kept state."""
+    pending: list[Any] = [vars(module) for module in model.modules()]
+    copies: dict[int, Any] = {}
+    seen = set()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Tensor) and not value.is_leaf:
+            copies[id(value)] = value.detach().clone()
+        elif isinstance(value, (tuple, list, dict)) and id(value) not in seen:
+            seen.add(id(value))
+            pending += value.values() if isinstance(value, dict) else value
+    return copies
+
+
+def _weight_names(module: Any) -> list[str]:
+    if isinstance(module, nn.RNNBase):
+        return list(module._flat_weights_names)
+    return [name for name in _CELL_WEIGHTS if getattr(module, name, None) is not None]
+
+
+def _obstacle(module: Any) -> str | None:
+    if not isinstance(module, twins.Twinned):
+        if obstacle := _convert.obstacle(module):
+            return obstacle
+    elif module._is_prepacked:
+        return "it is frozen already"
+    elif isinstance(module, nn.RNNBase):
+        lacking = [*changes(variant_of(module))]
+        lacking += ["input_mode='skip_input'"] * (module.input_mode == "skip_input")  # type: ignore[comparison-overlap]
+        if lacking:
+            return f"the frozen kernels have no {lacking[0]}"
+    names = _weight_names(module)
+    for name in names:
+        stored = module._parameters.get(name) is not None and name not in vars(module)
+        if not stored and not parametrize.is_parametrized(module, name):
+            return f"its {name} is not a parameter, so it may change from call to call"
+        if getattr(module, name).is_complex():
+            return "its weights are complex"
+    if parametrize.is_parametrized(module) and not set(module.parametrizations) <= set(names):
+        return "it has a parametrization of something other than its weights"
+    return _convert.use_of_weights(module, names)
+
+
+def _freeze_one(module: Any, name: str, precision: str) -> str | None:
+    """Returns why not, if it leaves the module as it is."""
+    if obstacle := _obstacle(module):
+        return obstacle
+    names = _weight_names(module)
+    weights = [getattr(module, each) for each in names]
+    for each, weight in zip(names, weights, strict=True):
+        if not weight.is_cpu:
+            raise ValueError(f"{each} of {name}: expected it on the CPU, got {weight.device}")
+    try:
+        packed = frozen.pack(_call(module, [weight.float() for weight in weights]), precision)
+    except RuntimeError as error:
+        if "allocate memory" in str(error):
+            raise
+        return str(error)
+    if not isinstance(module, twins.Twinned):
+        try:
+            twins.become_ours(module)
+        except Exception as error:  # from its metaclass or __init_subclass__
+            return f"its class cannot be derived from ({error})"
+    if parametrize.is_parametrized(module):
+        # Not remove_parametrizations, which changes a class that the original shares.
+        module.__class__ = twins.own_class(module)
+        del module.parametrizations
+    for each in names:
+        module._parameters.pop(each, None)
+    module.register_buffer(frozen.BUFFER, packed)
+    module._is_prepacked = True
+    return None
+
+
+def _call(module: Any, weights: list[Tensor]) -> Call:
+    input = weights[0].new_empty(1, 0, module.input_size)
+    if isinstance(module, nn.RNNBase):
+        return call_for_packing(module, weights, input)
+    options = (module.hidden_size, 1, False, len(weights) > 2, 0, False, None, None, False, "auto")
+    return Call(input, [], weights, None, None, None, cell_of(module), *options)
