@@ -17,6 +17,9 @@ struct CellShape {
   static constexpr bool kSplitsProducts = false;
   // Whether the cell reads the previous h itself, not only through the recurrent product.
   static constexpr bool kCarriesOutput = false;
+  // How many of the first gates go through `activate(index, sum)` before `forward`, which finds the
+  // results in from_state. A loop of its own keeps more of them in flight than one long chain does.
+  static constexpr int kActivated = 0;
 };
 
 template <class T>
@@ -40,6 +43,14 @@ struct ForwardStep {
 
   RNN_INLINE V gate(int index) const { return from_input[index] + from_state[index]; }
 };
+
+template <class V, class Cell>
+RNN_INLINE void activate_gates(ForwardStep<V, Cell>& s) {
+  if constexpr (Cell::kActivated > 0) {
+    RNN_UNROLL
+    for (int i = 0; i < Cell::kActivated; ++i) s.from_state[i] = Cell::activate(i, s.gate(i));
+  }
+}
 
 template <class V, class Cell>
 struct BackwardStep {

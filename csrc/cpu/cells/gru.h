@@ -7,10 +7,16 @@ namespace cudnnrnn::cpu::RNN_TARGET {
 struct Gru : CellShape<CellKind::kGru> {
   static constexpr bool kSplitsProducts = true;
   static constexpr bool kCarriesOutput = true;
+  static constexpr int kActivated = 2;
+
+  template <class V>
+  static RNN_INLINE V activate(int, V sum) {
+    return sigmoid(sum);
+  }
 
   template <class V>
   static RNN_INLINE void forward(ForwardStep<V, Gru>& s, const CellOptions<Scalar<V>>&) {
-    const V r = sigmoid(s.gate(0)), z = sigmoid(s.gate(1));
+    const V r = s.from_state[0], z = s.from_state[1];
     const V n = tanh(s.from_input[2] + r * s.from_state[2]);
     s.h = (s.previous_h - n) * z + n;
     s.saved[0] = r, s.saved[1] = z, s.saved[2] = n, s.saved[3] = s.from_state[2];

@@ -5,6 +5,13 @@
 namespace cudnnrnn::cpu::RNN_TARGET {
 
 struct Lstm : CellShape<CellKind::kLstm> {
+  static constexpr int kActivated = 4;
+
+  template <class V>
+  static RNN_INLINE V activate(int gate, V sum) {
+    return gate == 2 ? tanh(sum) : sigmoid(sum);
+  }
+
   template <class V>
   static RNN_INLINE V output(V c, V o) {
     return o * tanh(c);
@@ -12,8 +19,7 @@ struct Lstm : CellShape<CellKind::kLstm> {
 
   template <class V>
   static RNN_INLINE void forward(ForwardStep<V, Lstm>& s, const CellOptions<Scalar<V>>& options) {
-    const V i = sigmoid(s.gate(0)), f = sigmoid(s.gate(1));
-    const V g = tanh(s.gate(2)), o = sigmoid(s.gate(3));
+    const V i = s.from_state[0], f = s.from_state[1], g = s.from_state[2], o = s.from_state[3];
     V c = f * s.previous_c + i * g;
     if (options.clips) {
       if (options.nan_to_min) c = c == c ? c : splat(options.min);

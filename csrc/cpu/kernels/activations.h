@@ -31,14 +31,14 @@ struct ExpConstants<double> {
   static constexpr double kOverflow = 710, kNegligible = 40;
 };
 
-// e^x = scale * (1 + fraction) * 2^shift. At kOverflow the scale is infinite.
+// e^x = scale * e^rest * 2^shift, with |rest| <= ln(2) / 2. At kOverflow the scale is infinite.
 template <class V>
-struct SplitExp {
-  V scale, fraction;
+struct ReducedExp {
+  V scale, rest;
 };
 
 template <class V>
-RNN_INLINE SplitExp<V> split_exp(V x, V shift = V{}) {
+RNN_INLINE ReducedExp<V> reduce_exp(V x, V shift = V{}) {
   using T = Scalar<V>;
   using Constants = ExpConstants<T>;
   using Limits = std::numeric_limits<T>;
@@ -48,29 +48,58 @@ RNN_INLINE SplitExp<V> split_exp(V x, V shift = V{}) {
 
   const V rounded = x * T(1.4426950408889634) + kRounder;
   const V exponent = rounded - kRounder;
-  const V r = x - exponent * Constants::kLn2High - exponent * Constants::kLn2Low;
+  return {(V)((Vec<typename Constants::Bits>)(rounded - shift) << kMantissaBits),
+          x - exponent * Constants::kLn2High - exponent * Constants::kLn2Low};
+}
+
+// e^x = scale * (1 + fraction) * 2^shift.
+template <class V>
+struct SplitExp {
+  V scale, fraction;
+};
+
+template <class V>
+RNN_INLINE SplitExp<V> split_exp(V x, V shift = V{}) {
+  using Constants = ExpConstants<Scalar<V>>;
+  const auto [scale, r] = reduce_exp(x, shift);
   V series = splat(Constants::kSeries[0]);
   constexpr int kTerms = std::size(Constants::kSeries);
   RNN_UNROLL
   for (int i = 1; i < kTerms; ++i) series = series * r + Constants::kSeries[i];
-  const V scale = (V)((Vec<typename Constants::Bits>)(rounded - shift) << kMantissaBits);
   return {scale, series * (r * r) + r};
 }
 
+// In float32 these take e^r as Pade's (even + odd) / (even - odd), with even = 1 + r^2 / 10 and
+// odd = r / 2 + r^3 / 120. Its division merges with their own, and far fewer steps wait in line.
 template <class V>
 RNN_INLINE V sigmoid(V x) {
   using Constants = ExpConstants<Scalar<V>>;
-  const auto e = split_exp(at_most(at_least(-x, -Constants::kNegligible), Constants::kOverflow));
-  return 1 / (e.scale * (1 + e.fraction) + 1);
+  const V power = at_most(at_least(-x, -Constants::kNegligible), Constants::kOverflow);
+  if constexpr (std::is_same_v<Scalar<V>, float>) {
+    const auto [scale, r] = reduce_exp(power);
+    const V square = r * r, even = square * 0.1f + 1, odd_by_r = square * (1.f / 120) + 0.5f;
+    const V below = even - r * odd_by_r;
+    return below / (scale * (even + r * odd_by_r) + below);
+  } else {
+    const auto e = split_exp(power);
+    return 1 / (e.scale * (1 + e.fraction) + 1);
+  }
 }
 
 template <class V>
 RNN_INLINE V tanh(V x) {
   using Constants = ExpConstants<Scalar<V>>;
-  const auto e =
-      split_exp(at_most(at_least(x + x, -Constants::kNegligible), Constants::kNegligible));
-  const V expm1 = e.scale * e.fraction + (e.scale - 1);
-  return expm1 / (expm1 + 2);
+  const V power = at_most(at_least(x + x, -Constants::kNegligible), Constants::kNegligible);
+  if constexpr (std::is_same_v<Scalar<V>, float>) {
+    const auto [scale, r] = reduce_exp(power);
+    const V square = r * r, twice_odd = r * (square * (1.f / 60) + 1);
+    const V above = twice_odd * 0.5f + (square * 0.1f + 1);
+    return ((scale - 1) * above + twice_odd) / ((scale + 1) * above - twice_odd);
+  } else {
+    const auto e = split_exp(power);
+    const V expm1 = e.scale * e.fraction + (e.scale - 1);
+    return expm1 / (expm1 + 2);
+  }
 }
 
 }  // namespace cudnnrnn::cpu::RNN_TARGET

@@ -109,6 +109,35 @@ class ForwardLoop {
     worker_.meet_team();
   }
 
+  template <class Extent>
+  static RNN_INLINE ForwardStep<Vec<T>, Cell> load_products(const T* from_input,
+                                                            const T* from_state, int64_t width,
+                                                            int64_t offset, Extent extent) {
+    ForwardStep<Vec<T>, Cell> s{};
+    RNN_UNROLL
+    for (int gate = 0; gate < Cell::kGates; ++gate) {
+      const int64_t column = Product::column(Cell::kGates, width, gate, offset);
+      s.from_input[gate] = load(from_input + column, extent);
+      s.from_state[gate] = load(from_state + column, extent);
+    }
+    return s;
+  }
+
+  RNN_INLINE void activate(int64_t token, int64_t row) const {
+    const T* const from_input = from_input_[token];
+    T* const from_state = from_state_[row];
+    const int64_t width = units_.size();
+    for_each_vector<T>(width, [&](int64_t offset, auto extent) RNN_INLINE_LAMBDA {
+      auto s = load_products(from_input, from_state, width, offset, extent);
+      activate_gates(s);
+      RNN_UNROLL
+      for (int gate = 0; gate < Cell::kActivated; ++gate) {
+        store(from_state + Product::column(Cell::kGates, width, gate, offset), s.from_state[gate],
+              extent);
+      }
+    });
+  }
+
   template <bool kTraining>
   void apply_cell(const PassType& pass, int64_t t, Range slots, int64_t first_token) {
     constexpr int kKept = kTraining ? Cell::kSaved : Cell::kHasMemory;
@@ -116,7 +145,10 @@ class ForwardLoop {
     const Sequence<T> kept_values = memory(pass);
     const int64_t hidden = model_.hidden_size, first = units_.begin, width = units_.size();
 
+    // A row ahead, so that no row has to wait for its own gates.
+    activate(first_token, 0);
     for (int64_t i = 0; i < slots.size(); ++i) {
+      if (i + 1 < slots.size()) activate(first_token + i + 1, i + 1);
       const int64_t slot = slots.begin + i;
       const T *from_input = from_input_[first_token + i], *from_state = from_state_[i];
       const T *previous_h = previous_h_[i], *previous_c = nullptr;
@@ -128,13 +160,7 @@ class ForwardLoop {
 
       for_each_vector<T>(width, [&](int64_t offset, auto extent) RNN_INLINE_LAMBDA {
         const int64_t unit = first + offset;
-        ForwardStep<Vec<T>, Cell> s{};
-        RNN_UNROLL
-        for (int gate = 0; gate < Cell::kGates; ++gate) {
-          const int64_t column = Product::column(Cell::kGates, width, gate, offset);
-          s.from_input[gate] = load(from_input + column, extent);
-          s.from_state[gate] = load(from_state + column, extent);
-        }
+        auto s = load_products(from_input, from_state, width, offset, extent);
         if constexpr (Cell::kCarriesOutput) s.previous_h = load(previous_h + unit, extent);
         if constexpr (Cell::kHasMemory) s.previous_c = load(previous_c + unit, extent);
         Cell::forward(s, options);

@@ -25,6 +25,12 @@ constexpr int tile_vectors_for(int64_t rows) {
   return RNN_REGISTERS == 16 && rows <= 8 ? 3 : kUsualTileVectors;
 }
 
+// A tile of one vector loads more than it multiplies, so an odd vector joins a pair.
+inline EvenSplit into_panels(int64_t vectors, int widest) {
+  return widest == 2 && vectors > 2 ? EvenSplit(vectors, vectors / 2)
+                                    : EvenSplit::at_most(vectors, widest);
+}
+
 template <class T>
 struct LeftRows {
   const T* const* rows;
@@ -166,7 +172,7 @@ class PanelLayout {
  public:
   PanelLayout(int64_t width, int64_t usual_rows)
       : width_(width),
-        vectors_(EvenSplit::at_most(ceil_div(width, kLanes<T>), tile_vectors_for(usual_rows))) {}
+        vectors_(into_panels(ceil_div(width, kLanes<T>), tile_vectors_for(usual_rows))) {}
 
   int64_t count() const { return vectors_.parts(); }
   int64_t padded_width() const { return round_up(width_, kLanes<T>); }

@@ -136,6 +136,7 @@ class NarrowForwardLoop : NarrowLoop<T, Cell> {
         }
         s.previous_h = load(h_[unit] + i, extent);
         if constexpr (Cell::kHasMemory) s.previous_c = load(c_[unit] + i, extent);
+        activate_gates(s);
         Cell::forward(s, this->options_);
         store(h_[unit] + i, s.h, extent);
         if constexpr (Cell::kHasMemory) store(c_[unit] + i, s.saved[0], extent);

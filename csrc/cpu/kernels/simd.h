@@ -125,7 +125,10 @@ RNN_INLINE Vec<float> load(const BFloat16* from, Extent extent) {
 #if RNN_VECTOR_BYTES == 64
   return (Vec<float>)((Vec<uint32_t>)_mm512_maskz_cvtepu16_epi32(0xFFFF, (__m256i)bits) << 16);
 #elif RNN_VECTOR_BYTES == 32
-  return (Vec<float>)((Vec<uint32_t>)_mm256_cvtepu16_epi32((__m128i)bits) << 16);
+  // One shuffle, where widening and shifting would be two.
+  const Vec<uint32_t> places{0x0100, 0x0302, 0x0504, 0x0706, 0x0908, 0x0B0A, 0x0D0C, 0x0F0E};
+  return (Vec<float>)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)bits),
+                                         (__m256i)(places << 16 | 0x8080));
 #else
   return (Vec<float>)(__builtin_convertvector(bits, Vec<uint32_t>) << 16);
 #endif
@@ -226,6 +229,15 @@ RNN_INLINE V interleave(V a, V b, std::index_sequence<kLane...>) {
 #endif
 }
 
+template <int kApart, class V, size_t... kLane>
+RNN_INLINE V swap_lanes(V v, std::index_sequence<kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(v, v, (kLane ^ kApart)...);
+#else
+  return __builtin_shuffle(v, decltype(v < v){(kLane ^ kApart)...});
+#endif
+}
+
 // a[0], b[0], a[1], b[1], ... from the lower (0) or upper (1) halves.
 template <int kHalf, class V>
 RNN_INLINE V zip(V a, V b) {
@@ -249,12 +261,15 @@ RNN_INLINE void transpose(V (&rows)[kCount]) {
 }
 
 // Combines all the lanes, by a function of two vectors whose order does not matter.
-template <class V, class Combine>
+template <int kApart = 1, class V, class Combine>
 RNN_INLINE Scalar<V> fold_lanes(V v, Combine combine) {
-  RNN_UNROLL
-  for (int count = kLanes<Scalar<V>>; count > 1; count /= 2)
-    v = combine(zip<0>(v, v), zip<1>(v, v));
-  return v[0];
+  constexpr int kCount = kLanes<Scalar<V>>;
+  if constexpr (kApart == kCount) {
+    return v[0];
+  } else {
+    const V swapped = swap_lanes<kApart>(v, std::make_index_sequence<kCount>{});
+    return fold_lanes<2 * kApart>(combine(v, swapped), combine);
+  }
 }
 
 // Lane i of the result is the sum of rows[i].
