@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CHECK := PYTHONPATH=scripts $(BIN)/python -m checks.
 CPP_FILES = $(shell find csrc scripts tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: build demo test lint format sanitize matrix check-libraries check-install check-aarch64 check-threads cudnn-costs benchmark clean
+.PHONY: build demo test lint format sanitize matrix check-libraries check-install check-aarch64 check-threads check-pretrained cudnn-costs benchmark clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -60,6 +60,9 @@ check-aarch64: $(VENV)/build.installed
 
 check-threads: $(VENV)/build.installed
 	$(CHECK)bare_engine threads
+
+check-pretrained: build $(VENV)/test.installed
+	$(CHECK)pretrained
 
 cudnn-costs: build
 	$(CHECK)cudnn_costs

@@ -114,9 +114,7 @@ def _freeze_one(module: Any, name: str, precision: str) -> str | None:
         except Exception as error:  # from its metaclass or __init_subclass__
             return f"its class cannot be derived from ({error})"
     if parametrize.is_parametrized(module):
-        # Not remove_parametrizations, which changes a class that the original shares.
-        module.__class__ = twins.own_class(module)
-        del module.parametrizations
+        twins.drop_parametrizations(module)
     for each in names:
         module._parameters.pop(each, None)
     module.register_buffer(frozen.BUFFER, packed)

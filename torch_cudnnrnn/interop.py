@@ -77,6 +77,8 @@ def _module(layout: Layout, weights: Sequence[Tensor], **options: Any) -> LSTM |
 
 
 def _layout(module: nn.RNNBase) -> Layout:
+    if getattr(module, "_is_prepacked", False):
+        raise ValueError("module: expected a layer that has its weights, got a frozen one")
     if not isinstance(module, nn.RNNBase):
         raise TypeError(f"module: expected an LSTM, GRU or RNN, got {type(module).__name__}")
     return Layout(

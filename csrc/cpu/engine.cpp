@@ -2,7 +2,6 @@
 #include "engine.h"
 
 #include <algorithm>
-#include <chrono>
 
 #include "crew.h"
 #include "partial_gradients.h"
@@ -210,10 +209,7 @@ void forward(const Stack<T, T>& stack, const States<T>& final, const ThreadPool&
 
 void forward_frozen(const Stack<float, float>& stack, const States<float>& final,
                     const FrozenKernels& kernels, const ThreadPool& pool) {
-  // Each calling thread has a pool of its own, whose threads spin a while before they sleep.
-  using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::microseconds kSpinning{500};
-  thread_local Clock::time_point last_end;
+  const BusySpell spell;
   const Workload work{stack.model,
                       stack.schedule,
                       sizeof(float),
@@ -221,9 +217,8 @@ void forward_frozen(const Stack<float, float>& stack, const States<float>& final
                       private_cache_bytes(),
                       false,
                       stack.weights[0].form(WeightRole::kRecurrent).packed->element_bytes,
-                      Clock::now() - last_end > kSpinning};
+                      spell.is_young()};
   run_forward(stack, final, work, kernels.loop_for(stack.model.cell), pool);
-  last_end = Clock::now();
 }
 
 template <class T>

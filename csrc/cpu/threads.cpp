@@ -23,7 +23,19 @@ void wait_until(Condition done) {
   }
 }
 
+using Clock = std::chrono::steady_clock;
+constexpr std::chrono::microseconds kLongestPause{500}, kYouth{3000};
+thread_local Clock::time_point spell_start, latest_end;
+
 }  // namespace
+
+BusySpell::BusySpell() {
+  const Clock::time_point now = Clock::now();
+  if (now - latest_end > kLongestPause) spell_start = now;
+  young_ = now - spell_start < kYouth;
+}
+
+BusySpell::~BusySpell() { latest_end = Clock::now(); }
 
 void Barrier::arrive_and_wait(int64_t members) {
   const int64_t earlier = arrivals_.fetch_add(1, std::memory_order_acq_rel);

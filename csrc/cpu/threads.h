@@ -20,6 +20,20 @@ inline constexpr ThreadPool kCallingThread{1, nullptr};
 // pool cannot give each its own thread: they would wait for each other for ever.
 bool run_together(const ThreadPool& pool, int64_t count, const std::function<void(int64_t)>& work);
 
+// Lives through a call, and follows how long this thread's calls have come without a pause. During
+// one the pool falls asleep, and waking it delays a few frames in a hundred by milliseconds.
+class BusySpell {
+ public:
+  BusySpell();
+  ~BusySpell();
+
+  // Whether this may be one of the few layers of a frame, with another pause to follow.
+  bool is_young() const { return young_; }
+
+ private:
+  bool young_;
+};
+
 // Spins briefly and then gives up the core, so it survives more threads than cores.
 class alignas(128) Barrier {
  public:

@@ -1,4 +1,5 @@
-"""Builds the engine without torch, runs it, and checks it against torch.nn.
+"""Builds the engine without torch, runs it, and checks it against torch.nn, and its frozen
+kernels against the tests' oracle.
 
 aarch64 cross-compiles it and runs it under qemu-user. On Debian or Ubuntu that needs:
 apt install g++-aarch64-linux-gnu qemu-user
@@ -7,6 +8,7 @@ threads runs it under ThreadSanitizer, which cannot see into the OpenMP runtime 
 """
 
 import argparse
+import importlib
 import itertools
 import subprocess
 import sys
@@ -26,7 +28,7 @@ class Build(NamedTuple):
 
 
 BUILDS = {
-    "aarch64": Build(["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"]),
+    "aarch64": Build(["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64", "-cpu", "max"]),
     # Its shadow memory needs addresses that some kernels' randomisation takes.
     "threads": Build(["g++", "-fsanitize=thread", "-O1", "-g1"], ["setarch", "-R"]),
 }
@@ -39,7 +41,8 @@ class Problem(NamedTuple):
     proj: int = 0
 
 
-def largest_error(command: list[str], problem: Problem, dtype: torch.dtype, team: int) -> float:
+def errors(command: list[str], problem: Problem, dtype: torch.dtype, team: int) -> list[float]:
+    """The trainable kernels' largest, then the frozen ones' for each instruction set."""
     mode, batch, hidden, proj = problem
     name, _, nonlinearity = mode.partition("_")
     options = {"nonlinearity": nonlinearity.lower()} if nonlinearity else {}
@@ -59,7 +62,16 @@ def largest_error(command: list[str], problem: Problem, dtype: torch.dtype, team
     numbers = [dtype.itemsize, CELLS.index(mode), STEPS, batch, WIDTH, hidden, proj, LAYERS, team]
     printed = subprocess.check_output([*command, *map(str, numbers)], input=given.numpy().tobytes())
     found = torch.frombuffer(bytearray(printed), dtype=dtype)
-    return float(((found - expected.detach()).abs() / (1 + expected.detach().abs())).max())
+    found, frozen = found[: len(expected)], found[len(expected) :]
+    largest = [float(((found - expected.detach()).abs() / (1 + expected.detach().abs())).max())]
+    oracle = importlib.import_module("frozen_oracle")
+    for outputs in frozen.view(-1, len(oracle.PRECISIONS), *output.shape) if len(frozen) else []:
+        truths = [oracle.run(layer, leaves[0].float(), name)[0] for name in oracle.PRECISIONS]
+        differences = (outputs - torch.stack(truths)).abs()
+        # An int8 input at the edge between two levels can go either way, and spoil one sequence.
+        differences[-1] = differences[-1].amax((0, 2)).median()
+        largest.append(float(differences.max()))
+    return largest
 
 
 def build_program(name: str) -> str:
@@ -86,6 +98,7 @@ def main() -> int:
     name = parser.parse_args().build
     command = [*BUILDS[name].runner, build_program(name)]
 
+    sys.path.append(str(ROOT / "tests/support"))
     torch.manual_seed(0)
     passed = True
     problems = [Problem(mode, *sizes) for mode in CELLS for sizes in ((9, 37), (40, 2))]
@@ -94,9 +107,9 @@ def main() -> int:
         [(torch.float32, 2e-5), (torch.float64, 1e-12)],
         [1, 2, 3],
     ):
-        error = largest_error(command, problem, dtype, team)
-        passed &= error <= tolerance
-        print(f"{problem} {dtype} team={team}: largest error {error:.1e}")
+        found = errors(command, problem, dtype, team)
+        passed &= all(error <= tolerance for error in found)
+        print(f"{problem} {dtype} team={team}: largest errors", *(f"{e:.1e}" for e in found))
     print("ok" if passed else "FAILED")
     return 0 if passed else 1
 

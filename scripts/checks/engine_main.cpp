@@ -1,11 +1,14 @@
 // The engine without torch, for bare_engine.py: one bidirectional forward and backward.
 // Reads the output's gradient, the input and the weights; writes the output and their gradients.
+// In float32, the output of each frozen format on each instruction set follows.
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
 #include <thread>
 
 #include "../../csrc/cpu/engine.h"
+#include "../../csrc/cpu/frozen/image.h"
+#include "../../csrc/cpu/target.h"
 
 using namespace cudnnrnn;
 using namespace cudnnrnn::cpu;
@@ -28,9 +31,11 @@ void run(const Model& model, int64_t steps, int64_t batch) {
   const Sequence<T> output = rows(make(results, tokens * out), out);
   gradients.input = rows(make(results, tokens * in), in);
   std::vector<PassWeights<const T>> weights(model.passes());
+  std::vector<const T*> in_order;
   gradients.weights.resize(model.passes());
   for (const WeightSlot& slot : model.weight_slots()) {
     weights[slot.pass][slot.role] = read(slot.size());
+    in_order.push_back(weights[slot.pass][slot.role]);
     gradients.weights[slot.pass][slot.role] = make(results, slot.size());
     weights[slot.pass].form(slot.role) =
         gradients.weights[slot.pass].form(slot.role) = {slot.columns};
@@ -46,6 +51,18 @@ void run(const Model& model, int64_t steps, int64_t batch) {
   const Schedule schedule(steps, batch, {}, {}, true);
   forward<T>({model, schedule, input, weights, {}, output, reserve}, gradients.initial, pool);
   backward<T>({model, schedule, input, weights, {}, {}, reserve}, gradients, pool);
+  if constexpr (std::is_same_v<T, float>) {
+    for (const Target* target : supported_targets()) {
+      const frozen::WeightFormats& formats = *target->frozen->formats;
+      for (size_t i = 0; i < formats.size(); ++i) {
+        std::vector<std::byte> bytes(frozen::image_bytes(model, formats[i]));
+        frozen::pack_image(model, in_order, formats, i, bytes.data());
+        const frozen::Image image(bytes.data(), bytes.size(), formats);
+        const Sequence<T> found = rows(make(results, tokens * out), out);
+        forward_frozen({model, schedule, input, image.weights, {}, found, nullptr}, gradients.initial, *target->frozen, pool);
+      }
+    }
+  }
   for (const std::vector<T>& result : results)
     std::fwrite(result.data(), sizeof(T), result.size(), stdout);
 }

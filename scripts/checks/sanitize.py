@@ -16,6 +16,8 @@ TESTS = [
     "tests/engine/test_fuzz.py",
     "tests/scan/test_programs.py",
     "tests/layers/test_bad_input.py",
+    "tests/frozen/test_frozen_values.py::test_against_the_oracle",
+    "tests/frozen/test_freeze.py::test_malformed_packed_weights_never_crash",
     "tests/layers/test_parity.py::test_results_and_gradients_in_float32",
     "tests/engine/test_accuracy.py::test_half_precision_accumulates_in_float32",
 ]

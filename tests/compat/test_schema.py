@@ -22,6 +22,15 @@ def test_it_takes_what_the_first_release_stored():
     assert ops.rnn.default._schema.is_backward_compatible_with(V1)
 
 
+def test_the_frozen_operator_takes_what_it_first_stored():
+    first = torch._C.parse_schema(
+        "torch_cudnnrnn::frozen_rnn(Tensor packed_weights, Tensor input, Tensor[] states, "
+        "Tensor? batch_sizes, Tensor? lengths, Tensor? resets, str cell, int hidden_size, "
+        "int num_layers, bool bidirectional, int proj_size) -> Tensor[]"
+    )
+    assert ops.frozen_rnn.default._schema.is_backward_compatible_with(first)
+
+
 def test_trailing_arguments_fit_it_and_the_operators_that_start_alike():
     kinds = Call.__annotations__ | {"mask": Tensor | None, "gate": str}
     grown = collections.namedtuple("Grown", kinds, defaults=[None, "sigmoid"])

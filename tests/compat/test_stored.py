@@ -61,3 +61,16 @@ def test_exported_program_under_aot_inductor(folder, tmp_path):
     run = torch._inductor.aoti_load_package(path)
     results = run(record["x"], lengths=record["lengths"], resets=record["resets"])
     assert_same(flat(results), record["lstm"][:3])
+
+
+def test_frozen_modules(folder, isa):
+    if folder.name in ("v1", "v2", "v3"):
+        pytest.skip("there was no freeze yet")
+    records = torch.load(folder / "frozen.pt", weights_only=False)
+    for (_, precision), (source, frozen, state, x, expected) in records.items():
+        anew = cr.freeze(source, precision=precision)
+        assert_same(anew.state_dict(), state, 0)  # whatever the instruction set
+        anew.load_state_dict(state)
+        assert_same([frozen(x), anew(x)], [expected] * 2, 1e-5)
+    *_, x, expected = records["lstm", "int8"]
+    assert_same(torch.export.load(folder / "frozen.pt2").module()(x), expected, 1e-5)

@@ -22,6 +22,8 @@ from . import inputs
 PRECISIONS = ("float32", "float16", "bfloat16", "int8")
 HEADER_BYTES, _FORMAT_BYTE = 128, 8
 BUFFER = "packed_weights"
+# Attributes that the packed weights have taken in, so that a new value would have no effect.
+BUILT_IN = ("weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh", "cell_clip", "clip_nan")
 
 _layer, _cell = ops.frozen_layer.default, ops.frozen_cell.default
 
@@ -63,7 +65,7 @@ def run_frozen(packed: Tensor, call: Call) -> list[Tensor]:
 
 
 def _short_call(op: Any, module: Any, input: Any, hx: Any, is_lstm: bool, rank: int) -> Any:
-    """The results, unless the call is not a plain and valid one. The long way names what is wrong."""
+    """The results of a plain, valid call. For any other, the long way names what is wrong."""
     h, c = hx, None
     if is_lstm and hx is not None:
         if type(hx) is not tuple or len(hx) != 2 or hx[0] is None or hx[1] is None:

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from torch import nn
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrizations, parametrize
 
 from .._core import patches
 from . import frozen, fx
@@ -32,6 +32,18 @@ class Twinned(nn.Module):
             if tracer is not None and tracer.root is not self:
                 return fx.record_leaf(tracer, self, arguments, keywords)
         return super().__call__(*arguments, **keywords)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_prepacked and name.startswith(frozen.BUILT_IN):
+            raise ValueError(
+                f"cannot set {name} of a frozen layer: change the original and freeze it"
+            )
+        super().__setattr__(name, value)
+
+    def reset_parameters(self) -> None:
+        if self._is_prepacked:
+            raise ValueError("cannot reset the parameters of a frozen layer")
+        super().reset_parameters()  # type: ignore[misc]
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (frozen.describe(self) if self._is_prepacked else "")
@@ -89,6 +101,16 @@ new_converted.__module__ = "torch_cudnnrnn.modules"
 def own_class(module: nn.Module) -> type:
     """Beneath the class that torch makes for a parametrized module."""
     return parametrize.type_before_parametrizations(module)
+
+
+def drop_parametrizations(module: nn.Module) -> None:
+    """With their weights. Torch's own function changes a class that deep copies share."""
+    module.__class__ = own_class(module)
+    del module.parametrizations
+    hooks = module._load_state_dict_pre_hooks  # weight_norm's would keep it from being pickled
+    for key, hook in list(hooks.items()):
+        if getattr(getattr(hook, "hook", hook), "__module__", "") == parametrizations.__name__:
+            del hooks[key]
 
 
 def _torch_class(module: nn.Module) -> type | None:

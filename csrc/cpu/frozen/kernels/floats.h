@@ -38,7 +38,7 @@ struct FloatFormat {
   static constexpr int64_t kHeaderBytes = kStripRows * sizeof(float);
   static constexpr int64_t kStepBytes = kStripRows * sizeof(Stored);
   static constexpr int64_t kLongestRun = 512;  // longer sums lose accuracy, and leave the cache
-  static constexpr int kSpareRegisters = 0, kMostVectors = 8;
+  static constexpr int kSpareRegisters = std::is_same_v<Stored, BFloat16>, kMostVectors = 8;
 
   static int64_t steps(int64_t depth) { return depth; }
 

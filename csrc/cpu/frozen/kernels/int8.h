@@ -144,9 +144,16 @@ struct Int8Format : Instructions {
   static RNN_INLINE Vec<float> finish(Sum sum, const std::byte* strip, int lane,
                                       const void* operand, Vec<float> addend) {
     const Vec<float> scales = load(floats_at(strip + offsetof(Header, scales)) + lane);
-    return __builtin_convertvector((Vec<int32_t>)sum, Vec<float>) * scales *
-               rounding(operand).scale +
-           addend;
+    const Vec<float> product = __builtin_convertvector((Vec<int32_t>)sum, Vec<float>) * scales;
+    const Vec<float> scale = splat(rounding(operand).scale);
+    // Left to itself the compiler fuses this in some tiles only, whose last bits then differ.
+#if RNN_VECTOR_BYTES == 32
+    return _mm256_fmadd_ps(product, scale, addend);
+#elif defined(__aarch64__)
+    return vfmaq_f32(addend, product, scale);
+#else
+    return product * scale + addend;
+#endif
   }
 
  private:

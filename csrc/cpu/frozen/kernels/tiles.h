@@ -10,7 +10,7 @@
 //   finish(sum, strip, lane, operand, addend)
 #pragma once
 
-#include "../../kernels/simd.h"
+#include "../../kernels/matmul.h"
 
 namespace cudnnrnn::cpu::RNN_TARGET {
 
@@ -36,11 +36,16 @@ class Tiles {
                           product.scratch + r * frozen::scratch_bytes(product.depth));
     }
     const int64_t stride = strip_bytes<Format>(product.depth), steps = Format::steps(product.depth);
-    const EvenSplit columns = EvenSplit::at_most(product.strip_count, strips_for(product.rows));
+    const int widest = strips_for(product.rows);
+    const EvenSplit columns = kStripVectors == 1 ? into_panels(product.strip_count, widest)
+                                                 : EvenSplit::at_most(product.strip_count, widest);
     const EvenSplit runs = EvenSplit::at_most(steps, Format::kLongestRun);
-    const EvenSplit tiles = EvenSplit::at_most(product.rows, rows_for(columns[0].size()));
+    const int64_t least = columns[columns.parts() - 1].size();
+    const EvenSplit by_width[] = {EvenSplit::at_most(product.rows, rows_for(least)),
+                                  EvenSplit::at_most(product.rows, rows_for(least + 1))};
     for (int64_t i = 0; i < columns.parts(); ++i) {
       const Range strips = columns[product.backwards ? columns.parts() - 1 - i : i];
+      const EvenSplit& tiles = by_width[strips.size() - least];
       const Function* functions = &kFunctions[(strips.size() - 1) * kMostRows];
       for (int64_t run = 0; run < runs.parts(); ++run) {
         const Job job{product.strips + strips.begin * stride, stride, runs[run],
@@ -103,12 +108,13 @@ class Tiles {
       const int64_t offset = Format::kHeaderBytes + step * Format::kStepBytes;
       typename Format::Weights weights[kVectors];
       RNN_UNROLL
-      for (int v = 0; v < kVectors; ++v) weights[v] = Format::weights(strip(v) + offset, lane(v));
-      RNN_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const auto element = Format::element(operands[r], step);
         RNN_UNROLL
-        for (int v = 0; v < kVectors; ++v) Format::multiply_add(sums[r][v], element, weights[v]);
+        for (int v = 0; v < kVectors; ++v) {
+          if (r == 0) weights[v] = Format::weights(strip(v) + offset, lane(v));
+          Format::multiply_add(sums[r][v], element, weights[v]);
+        }
       }
     } while (++step != end);
 
