@@ -52,6 +52,7 @@ class _Recurrent(Twinned, WeightsByName):
     algorithm = "auto"
     cell_clip: tuple[float, float] | None = None
     clip_nan = False
+    packed_weights: Tensor  # once frozen
     _varied = False  # only then are the next six read
     layer_norm: Any = Default()
     recurrent_dropout: Any = Default()

@@ -48,11 +48,11 @@ class Twinned(nn.Module):
     def extra_repr(self) -> str:
         return super().extra_repr() + (frozen.describe(self) if self._is_prepacked else "")
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any, **keywords: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **keywords: Any) -> None:
         name = prefix + frozen.BUFFER
-        if self._is_prepacked and (problem := frozen.mismatch(self, state.get(name))):
+        if self._is_prepacked and (problem := frozen.mismatch(self, state_dict.get(name))):
             raise RuntimeError(f"{name}: {problem}")
-        super()._load_from_state_dict(state, prefix, *rest, **keywords)
+        super()._load_from_state_dict(state_dict, prefix, *rest, **keywords)
 
     def __prepare_scriptable__(self) -> nn.Module:
         """Hands TorchScript a torch.nn module that shares this one's parameters."""
