@@ -69,8 +69,9 @@ RNN_INLINE SplitExp<V> split_exp(V x, V shift = V{}) {
   return {scale, series * (r * r) + r};
 }
 
-// In float32 these take e^r as Pade's (even + odd) / (even - odd), with even = 1 + r^2 / 10 and
-// odd = r / 2 + r^3 / 120. Its division merges with their own, and far fewer steps wait in line.
+// In float32 it takes e^r as Pade's (even + odd) / (even - odd), with even = 1 + r^2 / 10 and
+// odd = r / 2 + r^3 / 120. That division merges with its own, and far fewer steps wait in line.
+// The same would double tanh's error.
 template <class V>
 RNN_INLINE V sigmoid(V x) {
   using Constants = ExpConstants<Scalar<V>>;
@@ -89,17 +90,10 @@ RNN_INLINE V sigmoid(V x) {
 template <class V>
 RNN_INLINE V tanh(V x) {
   using Constants = ExpConstants<Scalar<V>>;
-  const V power = at_most(at_least(x + x, -Constants::kNegligible), Constants::kNegligible);
-  if constexpr (std::is_same_v<Scalar<V>, float>) {
-    const auto [scale, r] = reduce_exp(power);
-    const V square = r * r, twice_odd = r * (square * (1.f / 60) + 1);
-    const V above = twice_odd * 0.5f + (square * 0.1f + 1);
-    return ((scale - 1) * above + twice_odd) / ((scale + 1) * above - twice_odd);
-  } else {
-    const auto e = split_exp(power);
-    const V expm1 = e.scale * e.fraction + (e.scale - 1);
-    return expm1 / (expm1 + 2);
-  }
+  const auto e =
+      split_exp(at_most(at_least(x + x, -Constants::kNegligible), Constants::kNegligible));
+  const V expm1 = e.scale * e.fraction + (e.scale - 1);
+  return expm1 / (expm1 + 2);
 }
 
 }  // namespace cudnnrnn::cpu::RNN_TARGET
