@@ -91,20 +91,6 @@ def obstacle(module: nn.Module) -> str | None:
     return _subclass_obstacle(cls, base)
 
 
-def use_of_weights(module: nn.Module, names: list[str]) -> str | None:
-    """How a subclass's forward depends on weights that are about to go, if it is seen to."""
-    order = twins.own_class(module).__mro__
-    base = twins.torch_base(order[0])
-    for own in order[: order.index(base)]:  # type: ignore[arg-type]
-        if own.__module__.startswith("torch_cudnnrnn.") or "forward" not in vars(own):
-            continue
-        code = getattr(inspect.unwrap(own.forward), "__code__", None)  # type: ignore[attr-defined]
-        used = {*names, "all_weights", "_flat_weights"}.intersection(code.co_names if code else ())
-        if used:
-            return f"{own.__name__}.forward uses {min(used)}"
-    return None
-
-
 def is_recurrent(module: nn.Module) -> bool:
     if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
         return True

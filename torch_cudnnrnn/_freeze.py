@@ -1,7 +1,9 @@
 """Makes a copy of a model for inference, whose recurrent layers own packed weights."""
 
 import copy
+import dataclasses
 import warnings
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +16,7 @@ from ._frontend import frozen, twins
 from ._frontend.layer import call_for_packing
 from ._frontend.options import one_of
 from ._frontend.variants import changes, variant_of
+from ._frontend.weight_users import use_of_weights
 from .cells import cell_of
 from .recurrent import Recurrent
 
@@ -32,16 +35,20 @@ def freeze(model: Model, *, precision: str = "float32") -> Model:
     """
     one_of("precision", precision, frozen.PRECISIONS)
     _convert.named_modules(model)
-    with torch.inference_mode(False), torch.no_grad():
-        made = copy.deepcopy(model, _without_history(model)).eval().requires_grad_(False)
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        made = copy.deepcopy(model, _without_history(model))
+        made.eval()
+        for parameter in made.parameters():
+            parameter.requires_grad_(False)
         modules = _convert.named_modules(made)
         scanned = {m for r in modules.values() if isinstance(r, Recurrent) for m in r.modules()}
         recurrent = {name: m for name, m in modules.items() if _convert.is_recurrent(m)}
         if not recurrent:
             found_none = f"freeze found no recurrent layer or cell in {type(model).__name__}"
             warnings.warn(found_none, stacklevel=2)
+        obstacles = {name: _obstacle(module, made) for name, module in recurrent.items()}
         for name, module in recurrent.items():
-            obstacle = "Recurrent runs it faster as it is" if module in scanned else None
+            obstacle = "Recurrent runs it faster as it is" if module in scanned else obstacles[name]
             if obstacle := obstacle or _freeze_one(module, name or "the model", precision):
                 kind = getattr(module, "original_name", type(module).__name__)
                 left = f"freeze left {name or 'the model'} ({kind}) as it is: {obstacle}"
@@ -61,6 +68,8 @@ def _without_history(model: nn.Module) -> dict[int, Any]:
         elif isinstance(value, (tuple, list, dict)) and id(value) not in seen:
             seen.add(id(value))
             pending += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value):
+            pending.append(getattr(value, "__dict__", None))
     return copies
 
 
@@ -70,7 +79,7 @@ def _weight_names(module: Any) -> list[str]:
     return [name for name in _CELL_WEIGHTS if getattr(module, name, None) is not None]
 
 
-def _obstacle(module: Any) -> str | None:
+def _obstacle(module: Any, model: nn.Module) -> str | None:
     if not isinstance(module, twins.Twinned):
         if obstacle := _convert.obstacle(module):
             return obstacle
@@ -90,18 +99,29 @@ def _obstacle(module: Any) -> str | None:
             return "its weights are complex"
     if parametrize.is_parametrized(module) and not set(module.parametrizations) <= set(names):
         return "it has a parametrization of something other than its weights"
-    return _convert.use_of_weights(module, names)
+    dtype = getattr(module, names[0]).dtype
+    in_layers = {p for m in model.modules() if _convert.is_recurrent(m) for p in m.parameters()}
+    if dtype != torch.float32 and any(p.dtype == dtype for p in {*model.parameters()} - in_layers):
+        return f"it would take float32 in a model of {dtype}; call model.float() first"
+    return use_of_weights(module, names, model)
+
+
+def _is_out_of_range(weight: Tensor, precision: str) -> bool:
+    """For a float type; the packers see to the rest."""
+    narrowest = torch.float16 if precision == "float16" and weight.dim() == 2 else torch.float32
+    exact = weight.double().nan_to_num(0, 0, 0)
+    return not (exact.to(narrowest) - exact).norm() <= 0.01 * exact.norm()
 
 
 def _freeze_one(module: Any, name: str, precision: str) -> str | None:
     """Returns why not, if it leaves the module as it is."""
-    if obstacle := _obstacle(module):
-        return obstacle
     names = _weight_names(module)
     weights = [getattr(module, each) for each in names]
     for each, weight in zip(names, weights, strict=True):
         if not weight.is_cpu:
             raise ValueError(f"{each} of {name}: expected it on the CPU, got {weight.device}")
+        if _is_out_of_range(weight, precision):
+            return f"its {each} is too large or too small for {precision}"
     try:
         packed = frozen.pack(_call(module, [weight.float() for weight in weights]), precision)
     except RuntimeError as error:

@@ -82,6 +82,49 @@ class Scaled(nn.GRU):
         return super().forward(x * self.weight_hh_l0.norm())
 
 
+class MakesItsState(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(4, 3)
+
+    def zeros(self):
+        return next(self.parameters()).new_zeros(1, 3, 3)
+
+    def forward(self, x):
+        return self.rnn(x, self.zeros())
+
+
+class DropsWeights(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.name, self.raw = nn.GRU(4, 3), "weight_hh_l0", nn.Parameter(torch.ones(9, 3))
+
+    def forward(self, x):
+        self.rnn._parameters[self.name] = self.raw
+        return self.rnn(x)
+
+
+def clipped_by_a_hook():
+    def clip(module, arguments):
+        for weight in module.parameters():
+            weight.data.clamp_(-0.1, 0.1)
+
+    layer = nn.GRU(4, 3)
+    layer.register_forward_pre_hook(clip)
+    return layer
+
+
+def with_forward_replaced(model, wrap):
+    model.forward = wrap(model.forward)
+    return model
+
+
+def with_tiny_weights():
+    layer = nn.GRU(4, 3)
+    layer.weight_ih_l0.data *= 1e-8
+    return layer
+
+
 def with_weight(value):
     layer = nn.GRU(4, 3)
     layer.weight_hh_l0.data[1, 1] = value
@@ -96,7 +139,17 @@ def with_weight(value):
         (lambda: cr.GRU(4, 4, input_mode="skip_input"), "float32", "skip_input"),
         (lambda: cr.Recurrent(nn.GRUCell(4, 3)), "float32", "Recurrent"),
         (lambda: prune.l1_unstructured(cr.GRU(4, 3), "weight_hh_l0", 2), "int8", "not a parameter"),
-        (lambda: Scaled(4, 3), "float32", "forward uses weight_hh_l0"),
+        (lambda: Scaled(4, 3), "float32", "Scaled uses weight_hh_l0"),
+        (MakesItsState, "float32", "MakesItsState uses parameters"),
+        (DropsWeights, "float32", "DropsWeights uses _parameters"),
+        (clipped_by_a_hook, "float32", "GRU uses parameters"),
+        (lambda: with_forward_replaced(nn.GRU(4, 3), lambda f: f), "int8", "was replaced"),
+        (
+            lambda: with_forward_replaced(nn.Sequential(nn.GRU(4, 3)), lambda f: lambda x: f(x)),
+            "int8",
+            "was replaced",
+        ),
+        (with_tiny_weights, "float16", "weight_ih_l0 is too large or too small for float16"),
         (lambda: with_weight(65520), "float16", "too large"),
         (lambda: with_weight(torch.inf), "int8", "not finite"),
         (lambda: cr.freeze(nn.GRU(4, 3)), "int8", "frozen already"),
@@ -228,3 +281,32 @@ def test_malformed_packed_weights_never_crash(data, precision):
         assert "xpected" in str(error)
     else:
         assert found[0].shape[:2] == expected[0].shape[:2]
+
+
+def test_a_model_in_another_dtype_stays_callable():
+    model = Model().double().eval()
+    with pytest.warns(UserWarning, match=r"call model\.float\(\) first"):
+        assert_same(cr.freeze(model)(X.double()), model(X.double()), 0)
+    assert_same(cr.freeze(model.rnn)(X), model.rnn(X.double()), 1e-6)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_scripted_model_is_left():
+    with pytest.warns(UserWarning, match="it is TorchScript"):
+        cr.freeze(torch.jit.script(nn.GRU(4, 3)))
+
+
+def test_autocast_does_not_reach_a_parametrization():
+    layer = parametrizations.orthogonal(nn.RNN(4, 6), "weight_hh_l0")
+    with torch.autocast("cpu"):
+        frozen = cr.freeze(layer)
+    assert_same(frozen(X), layer(X), 1e-6)
+
+
+def test_a_state_dict_loads_into_an_emptied_model():
+    frozen = cr.freeze(Model())
+    emptied = copy.deepcopy(frozen).to("meta").to_empty(device="cpu")
+    emptied.rnn.packed_weights.fill_(255)
+    assert "frozen)" in repr(emptied.rnn)
+    emptied.load_state_dict(frozen.state_dict())
+    assert_same(emptied(X), frozen(X), 0)

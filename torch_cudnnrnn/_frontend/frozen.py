@@ -3,6 +3,7 @@
 They keep their class, but `_frozen` is set and one buffer of bytes takes their parameters' place.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -20,10 +21,13 @@ from . import inputs
 
 # The order is part of the stored format, as is all of csrc/cpu/frozen/image.cpp's header.
 PRECISIONS = ("float32", "float16", "bfloat16", "int8")
-HEADER_BYTES, _FORMAT_BYTE = 128, 8
+_HEADER_BYTES, _FORMAT_BYTE, _MAGIC = 128, 8, b"crfrozn"
 BUFFER = "packed_weights"
 # Attributes that the packed weights have taken in, so that a new value would have no effect.
-BUILT_IN = ("weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh", "cell_clip", "clip_nan")
+_BUILT_IN = re.compile(
+    r"(weight|bias)_(ih|hh|hr)(_l\d+(_reverse)?)?|cell_clip|clip_nan|mode|nonlinearity"
+    r"|hidden_size|num_layers|bidirectional|proj_size"
+)
 
 _layer, _cell = ops.frozen_layer.default, ops.frozen_cell.default
 
@@ -33,18 +37,31 @@ def pack(call: Call, precision: str) -> Tensor:
     return packed
 
 
+def is_built_in(name: str) -> bool:
+    return _BUILT_IN.fullmatch(name) is not None
+
+
+def _header(packed: Tensor) -> bytes | None:
+    """None for a buffer that is yet to be filled."""
+    if packed.is_meta or packed.dtype != torch.uint8 or packed.dim() != 1:
+        return None
+    header = bytes(packed[:_HEADER_BYTES].tolist())
+    return header if header.startswith(_MAGIC) else None
+
+
 def describe(module: Any) -> str:
     """For its repr."""
     packed = module._buffers[BUFFER]
-    return f", frozen={PRECISIONS[int(packed[_FORMAT_BYTE])]!r}" if packed.is_cpu else ", frozen"
+    header = type(packed) is Tensor and _header(packed)
+    return f", frozen={PRECISIONS[header[_FORMAT_BYTE]]!r}" if header else ", frozen"
 
 
 def mismatch(module: Any, given: Any) -> str | None:
     """Why a state dict's weights do not fit. Those of another precision may have the same size."""
     own = module._buffers[BUFFER]
-    if not isinstance(given, Tensor) or given.shape != own.shape or own.is_meta or given.is_meta:
+    if not isinstance(given, Tensor) or given.shape != own.shape or given.is_meta:
         return None  # for torch to judge
-    if given.dtype == own.dtype and given[:HEADER_BYTES].cpu().equal(own[:HEADER_BYTES].cpu()):
+    if _header(given) and _header(own) in (None, _header(given)):
         return None
     return "expected those of a layer like this one, frozen at the same precision, got others"
 

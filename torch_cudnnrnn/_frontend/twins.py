@@ -34,7 +34,7 @@ class Twinned(nn.Module):
         return super().__call__(*arguments, **keywords)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_prepacked and name.startswith(frozen.BUILT_IN):
+        if self._is_prepacked and frozen.is_built_in(name):
             raise ValueError(
                 f"cannot set {name} of a frozen layer: change the original and freeze it"
             )
@@ -48,7 +48,9 @@ class Twinned(nn.Module):
     def extra_repr(self) -> str:
         return super().extra_repr() + (frozen.describe(self) if self._is_prepacked else "")
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **keywords: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *rest: Any, **keywords: Any
+    ) -> None:
         name = prefix + frozen.BUFFER
         if self._is_prepacked and (problem := frozen.mismatch(self, state_dict.get(name))):
             raise RuntimeError(f"{name}: {problem}")

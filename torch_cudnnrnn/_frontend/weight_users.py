@@ -1,0 +1,69 @@
+"""Finds code that runs with a layer's call and depends on its weights, which freezing removes.
+
+It goes by the names that the code mentions, so it errs towards leaving a layer as it is.
+"""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from torch import nn
+
+_ALL_PARAMETERS = {"parameters", "named_parameters", "state_dict"}
+_BY_OTHER_NAMES = {"_parameters", "all_weights", "_flat_weights"}
+
+
+def _words(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _words(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _users_code(function: Any) -> CodeType | None:
+    function = function.fget if isinstance(function, property) else function
+    while isinstance(function, functools.partial):
+        function = function.func
+    if not inspect.isroutine(function):
+        function = getattr(type(function), "__call__", None)  # noqa: B004
+    function = inspect.unwrap(function) if function else None
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    return None if package in ("torch", "torch_cudnnrnn") else getattr(function, "__code__", None)
+
+
+def _words_in_a_call(module: nn.Module) -> set[str]:
+    """In its forward and its hooks, and in the methods that those mention."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    pending = ["forward", *(w for code in map(_users_code, hooks) if code for w in _words(code))]
+    found: set[str] = set()
+    while pending:
+        if (word := pending.pop()) not in found:
+            found.add(word)
+            methods = [vars(cls)[word] for cls in type(module).__mro__ if word in vars(cls)]
+            pending += [w for code in map(_users_code, methods) if code for w in _words(code)]
+    return found
+
+
+def use_of_weights(layer: nn.Module, names: list[str], model: nn.Module) -> str | None:
+    """By the layer itself, or by a module of the model that holds it."""
+    for holder in model.modules():
+        if not any(inner is layer for inner in holder.modules()):
+            continue
+        kind, replaced = type(holder).__name__, vars(holder).get("forward")
+        if replaced and (holder is layer or inspect.isfunction(replaced)):
+            return f"{kind}.forward was replaced, by something that may call the original"
+        telling = {*names, *_BY_OTHER_NAMES}
+        recurrent = [m for m in holder.modules() if isinstance(m, (nn.RNNBase, nn.RNNCellBase))]
+        if holder is layer or {*holder.parameters()} <= {
+            p for m in recurrent for p in m.parameters()
+        }:
+            telling |= _ALL_PARAMETERS
+        if any(child is layer for child in holder.children()):
+            telling |= {"setattr", "register_parameter"}
+        if used := telling & _words_in_a_call(holder):
+            return f"a call of {kind} uses {min(used)}"
+    return None
