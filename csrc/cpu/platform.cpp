@@ -1,17 +1,25 @@
 #include "platform.h"
 
+#ifdef _WIN32
+#define NOMINMAX
+#include <malloc.h>
+#include <windows.h>
+#else
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <thread>
+#include <vector>
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <xmmintrin.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
@@ -38,6 +46,9 @@ uint64_t read_mode() { return 0; }
 void write_mode(uint64_t) {}
 #endif
 
+bool has_lost_threads = false;
+
+#ifndef _WIN32
 // A forked child inherits GNU OpenMP's record of threads that it does not have, and any parallel
 // operation, ours or torch's, would wait for them for ever. So they are ended before the fork, and
 // each process starts new ones when it needs them. Other OpenMP runtimes see to this themselves.
@@ -50,7 +61,6 @@ Pause find_pause() {
 
 const Pause kPause = find_pause();
 thread_local bool threads_ended = false;
-bool has_lost_threads = false;
 
 [[maybe_unused]] const int kForkHandlers = pthread_atfork(
     [] {
@@ -58,6 +68,7 @@ bool has_lost_threads = false;
       threads_ended = kPause && !has_lost_threads && kPause(kSoftPause) == 0;
     },
     nullptr, [] { has_lost_threads = !threads_ended; });
+#endif
 
 int64_t available_cores() {
 #ifdef __linux__
@@ -70,6 +81,22 @@ int64_t available_cores() {
   return std::max(1u, std::thread::hardware_concurrency());
 }
 
+int64_t reported_cache_bytes() {
+#if defined(_WIN32)
+  DWORD bytes = 0;
+  GetLogicalProcessorInformation(nullptr, &bytes);
+  std::vector<SYSTEM_LOGICAL_PROCESSOR_INFORMATION> parts(
+      bytes / sizeof(SYSTEM_LOGICAL_PROCESSOR_INFORMATION));
+  if (!GetLogicalProcessorInformation(parts.data(), &bytes)) return 0;
+  for (const auto& part : parts) {
+    if (part.Relationship == RelationCache && part.Cache.Level == 2) return part.Cache.Size;
+  }
+#elif defined(_SC_LEVEL2_CACHE_SIZE)
+  return sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+  return 0;
+}
+
 }  // namespace
 
 int64_t usable_threads(int64_t threads) {
@@ -78,29 +105,47 @@ int64_t usable_threads(int64_t threads) {
 }
 
 int64_t private_cache_bytes() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  static const long reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  if (reported > 0) return reported;
-#endif
-  return 1 << 20;
+  static const int64_t reported = reported_cache_bytes();
+  return reported > 0 ? reported : 1 << 20;
 }
 
-bool has_dot_product() {
-#if defined(__ARM_FEATURE_DOTPROD)
-  return true;
+// Not by __builtin_cpu_supports, whose tables not every toolchain's runtime has.
+Features processor_features() {
+  Features features;
+#if defined(__x86_64__)
+  const auto has_all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  unsigned eax, ebx, ecx, edx, saved_registers;
+  if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) ||
+      !has_all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C) ||
+      !__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) {
+    return features;
+  }
+  asm volatile("xgetbv" : "=a"(saved_registers), "=d"(edx) : "c"(0));
+  features.avx2 = has_all(saved_registers, 0x06) && has_all(ebx, bit_AVX2);
+  features.avx512 =
+      features.avx2 && has_all(saved_registers, 0xE0) && has_all(ebx, bit_AVX512F | bit_AVX512DQ);
+#elif defined(__ARM_FEATURE_DOTPROD)
+  features.dot_product = true;
 #elif defined(HWCAP_ASIMDDP)
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#else
-  return false;
+  features.dot_product = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #endif
+  return features;
 }
 
+#ifdef _WIN32
+void* allocate_aligned(size_t bytes, size_t alignment) { return _aligned_malloc(bytes, alignment); }
+void free_aligned(void* data) { _aligned_free(data); }
+void around_fork(void (*)(), void (*)()) {}
+void in_forked_child(void (*)()) {}
+#else
 void* allocate_aligned(size_t bytes, size_t alignment) {
   void* data = nullptr;
   return posix_memalign(&data, alignment, bytes) == 0 ? data : nullptr;
 }
-
 void free_aligned(void* data) { std::free(data); }
+void around_fork(void (*before)(), void (*after)()) { pthread_atfork(before, after, after); }
+void in_forked_child(void (*action)()) { pthread_atfork(nullptr, nullptr, action); }
+#endif
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
@@ -124,8 +169,6 @@ void expect_results([[maybe_unused]] size_t bytes) {
   std::free(block);
 #endif
 }
-
-void around_fork(void (*before)(), void (*after)()) { pthread_atfork(before, after, after); }
 
 void relax() {
 #if defined(__x86_64__)

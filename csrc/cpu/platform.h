@@ -12,8 +12,11 @@ int64_t usable_threads(int64_t threads);
 // Of the largest cache that a core has to itself.
 int64_t private_cache_bytes();
 
-// Whether the processor has AArch64's sdot.
-bool has_dot_product();
+// What the processor has, and the operating system supports.
+struct Features {
+  bool avx2 = false, avx512 = false, dot_product = false;
+};
+Features processor_features();
 
 inline constexpr size_t kHugePage = size_t{2} << 20;
 
@@ -29,6 +32,7 @@ void expect_results(size_t bytes);
 
 // `after` runs in the parent and in the child.
 void around_fork(void (*before)(), void (*after)());
+void in_forked_child(void (*action)());
 
 // Tells the processor that this thread is spinning.
 void relax();

@@ -2,10 +2,6 @@
 
 #include <atomic>
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
-
 #include "../error.h"
 #include "platform.h"
 
@@ -16,17 +12,12 @@ std::atomic<const Target*> selected{nullptr};
 
 std::vector<const Target*> detect_targets() {
   std::vector<const Target*> targets;
+  [[maybe_unused]] const Features features = processor_features();
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
-    targets.push_back(&kAvx512);
-  }
-  unsigned eax, ebx, ecx, edx;
-  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c) {
-    targets.push_back(&kAvx2);
-  }
+  if (features.avx512) targets.push_back(&kAvx512);
+  if (features.avx2) targets.push_back(&kAvx2);
 #elif defined(__aarch64__)
-  if (has_dot_product()) targets.push_back(&kDotProduct);
+  if (features.dot_product) targets.push_back(&kDotProduct);
 #endif
   targets.push_back(&kPortable);
   return targets;

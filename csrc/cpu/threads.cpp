@@ -23,6 +23,11 @@ void wait_until(Condition done) {
   }
 }
 
+// A pool with a queue could give half its threads to each of two callers, whose halves would then
+// wait for ever. So one caller at a time gathers its threads.
+std::atomic<bool> gathering{false};
+[[maybe_unused]] const bool kOpenAfterFork = (in_forked_child([] { gathering = false; }), true);
+
 using Clock = std::chrono::steady_clock;
 constexpr std::chrono::microseconds kLongestPause{500}, kYouth{3000};
 thread_local Clock::time_point spell_start, latest_end;
@@ -51,17 +56,24 @@ bool run_together(const ThreadPool& pool, int64_t count, const std::function<voi
   }
   std::atomic<int64_t> started{0};
   std::atomic<bool> too_few_threads{false};
-  pool.parallel_for(count, [&](int64_t begin, int64_t end) {
+  const ThreadPool::Body body = [&](int64_t begin, int64_t end) {
     if (end - begin > 1) {
-      too_few_threads = true;
+      if (!too_few_threads.exchange(true)) gathering = false;
       return;
     }
-    ++started;
+    if (++started == count) gathering = false;
     wait_until([&] { return started == count || too_few_threads; });
     if (too_few_threads) return;
     const FloatMode mode;
     work(begin);
-  });
+  };
+  wait_until([] { return !gathering && !gathering.exchange(true); });
+  try {
+    pool.parallel_for(count, body);
+  } catch (...) {  // it could not start its threads
+    if (started < count && !too_few_threads.exchange(true)) gathering = false;
+    throw;
+  }
   return !too_few_threads;
 }
 
