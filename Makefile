@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CHECK := PYTHONPATH=scripts $(BIN)/python -m checks.
 CPP_FILES = $(shell find csrc scripts tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: build demo test lint format sanitize matrix check-libraries check-install check-aarch64 check-threads check-pretrained cudnn-costs benchmark clean
+.PHONY: build demo test lint format sanitize matrix check-libraries check-install check-aarch64 check-threads check-pretrained check-macos check-windows wheel cudnn-costs benchmark clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -63,6 +63,15 @@ check-threads: $(VENV)/build.installed
 
 check-pretrained: build $(VENV)/test.installed
 	$(CHECK)pretrained
+
+check-macos: $(VENV)/build.installed $(VENV)/platforms.installed
+	$(CHECK)macos
+
+check-windows: $(VENV)/build.installed
+	$(CHECK)windows $(ARGS)
+
+wheel: $(VENV)/build.installed $(VENV)/platforms.installed
+	PYTHONPATH=scripts $(BIN)/python -m building.manylinux
 
 cudnn-costs: build
 	$(CHECK)cudnn_costs

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import sys
 from pathlib import Path
 
@@ -17,7 +18,7 @@ except ModuleNotFoundError as error:
         "Run: pip install 'torch>=2.11' setuptools ninja"
     ) from error
 
-from building import native
+from building import native, zig
 
 
 def extension(name: str, sources: list[str], flags: list[str], link_flags: list[str]) -> Extension:
@@ -51,11 +52,22 @@ def cudnn_extensions() -> tuple[list[Extension], str]:
 
 
 os.environ["PATH"] = native.path_with_ninja()
+if sys.platform == "darwin":  # a universal Python would also build for a processor that torch lacks
+    os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
 CUDNN_EXTENSIONS, CUDNN_REASON = cudnn_extensions()
 
 
 class Build(BuildExtension):
+    def build_extensions(self) -> None:
+        if sys.platform != "win32":
+            return super().build_extensions()
+        for ext in self.extensions:  # torch would look for MSVC first
+            self.build_extension(ext)
+
     def build_extension(self, ext: Extension) -> None:
+        if sys.platform == "win32":
+            folders = Path(torch.__file__).parent, Path(self.build_temp)
+            return zig.build_library(zig.WINDOWS, *folders, Path(self.get_ext_fullpath(ext.name)))
         # The libraries share sources but not flags, so each needs object files of its own.
         shared: str = self.build_temp
         self.build_temp: str = os.path.join(shared, ext.name)

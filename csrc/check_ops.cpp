@@ -1,5 +1,6 @@
 // The operators that only validate, or tell Python what the table of cells holds.
 #include "call.h"
+#include "registration.h"
 
 namespace cudnnrnn {
 namespace {
@@ -31,10 +32,10 @@ std::vector<int64_t> cell_sizes(std::string cell) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CompositeExplicitAutograd, m) {
-  m.impl("check", check);
-  m.impl("check_backward", check_backward);
-  m.impl("cell_names", TORCH_BOX(&cell_names));
-  m.impl("cell_sizes", TORCH_BOX(&cell_sizes));
+  m.impl("check", guarded<check>);
+  m.impl("check_backward", guarded<check_backward>);
+  m.impl("cell_names", guarded<TORCH_BOX(&cell_names)>);
+  m.impl("cell_sizes", guarded<TORCH_BOX(&cell_sizes)>);
 }
 
 }  // namespace cudnnrnn

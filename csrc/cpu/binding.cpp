@@ -1,6 +1,7 @@
 // The CPU engine's operators.
 #include "../call.h"
 #include "../error.h"
+#include "../registration.h"
 #include "operands.h"
 #include "target.h"
 
@@ -163,18 +164,18 @@ std::vector<int64_t> cpu_split(std::string cell, int64_t steps, int64_t batch, i
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CPU, m) {
-  m.impl("rnn", forward_kernel<false>);
-  m.impl("rnn_forward", forward_kernel<true>);
-  m.impl("rnn_backward", backward_kernel);
-  m.impl("cell_forward", cell_forward);
-  m.impl("cell_backward", cell_backward);
+  m.impl("rnn", guarded<forward_kernel<false>>);
+  m.impl("rnn_forward", guarded<forward_kernel<true>>);
+  m.impl("rnn_backward", guarded<backward_kernel>);
+  m.impl("cell_forward", guarded<cell_forward>);
+  m.impl("cell_backward", guarded<cell_backward>);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CompositeExplicitAutograd, m) {
-  m.impl("cpu_targets", TORCH_BOX(&cpu_targets));
-  m.impl("cpu_reserve_per_row", TORCH_BOX(&cpu_reserve_per_row));
-  m.impl("cpu_split", TORCH_BOX(&cpu_split));
-  m.impl("cpu_force_plan", TORCH_BOX(&force_plan));
+  m.impl("cpu_targets", guarded<TORCH_BOX(&cpu_targets)>);
+  m.impl("cpu_reserve_per_row", guarded<TORCH_BOX(&cpu_reserve_per_row)>);
+  m.impl("cpu_split", guarded<TORCH_BOX(&cpu_split)>);
+  m.impl("cpu_force_plan", guarded<TORCH_BOX(&force_plan)>);
 }
 
 }  // namespace cudnnrnn::cpu

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import statistics
 import subprocess
 import tempfile
 from pathlib import Path
@@ -96,6 +97,11 @@ def report_speed(
         )
         found = [_measure(workload, mode, peers, threads, rounds) for workload in chosen]
         print(f"\nAgainst torch.nn: {summary(result.speed_up(TORCH) for result in found)}.")
+        for cell in sorted({workload.cell for workload in chosen}):
+            pairs = zip(chosen, found, strict=True)
+            ratios = [result.speed_up(TORCH) for workload, result in pairs if workload.cell == cell]
+            mean = statistics.geometric_mean(ratios)
+            print(f"{cell} alone: {mean:.2f}x, from {min(ratios):.2f}x to {max(ratios):.2f}x.")
         if len(names) > 1:
             print(
                 f"Against the fastest peer: {summary(result.against_best() for result in found)}."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import runpy
 import shlex
@@ -64,11 +65,22 @@ def path_with_ninja() -> str:
 def check_prerequisites() -> None:
     if problem := _VERSIONS["torch_problem"](torch.__version__):
         raise SystemExit(problem)
+    if sys.platform == "win32":
+        if sysconfig.get_platform() != "win-amd64":
+            raise SystemExit(
+                f"torch_cudnnrnn needs x86-64 on Windows, got {sysconfig.get_platform()}"
+            )
+        if importlib.util.find_spec("ziglang") is None:
+            raise SystemExit(
+                'torch_cudnnrnn is compiled by zig. Run: pip install "ziglang==0.17.*"'
+            )
+        return
     compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
     if shutil.which(compiler) is None:
         raise SystemExit(
             f"torch_cudnnrnn needs a C++20 compiler, but '{compiler}' was not found. Install "
-            "g++ or clang (on Debian or Ubuntu: apt install g++), or name one in CXX."
+            "g++ or clang (on Debian: apt install g++; on macOS: xcode-select --install), "
+            "or name one in CXX."
         )
 
 

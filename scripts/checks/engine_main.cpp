@@ -59,7 +59,8 @@ void run(const Model& model, int64_t steps, int64_t batch) {
         frozen::pack_image(model, in_order, formats, i, bytes.data());
         const frozen::Image image(bytes.data(), bytes.size(), formats);
         const Sequence<T> found = rows(make(results, tokens * out), out);
-        forward_frozen({model, schedule, input, image.weights, {}, found, nullptr}, gradients.initial, *target->frozen, pool);
+        forward_frozen({model, schedule, input, image.weights, {}, found, nullptr},
+                       gradients.initial, *target->frozen, pool);
       }
     }
   }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def library_path(name: str) -> Path:
-    return PACKAGE / f"{name}.abi3.so"
+    return PACKAGE / (f"{name}.pyd" if sys.platform == "win32" else f"{name}.abi3.so")
 
 
 def build_record() -> dict[str, Any]:

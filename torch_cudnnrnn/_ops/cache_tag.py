@@ -17,7 +17,7 @@ def checksum(package: Path) -> int:
     """Of every source file and library."""
     total = 0
     for path in sorted(package.rglob("*")):
-        if path.suffix in (".py", ".so"):
+        if path.suffix in (".py", ".so", ".pyd"):
             total = zlib.crc32(path.relative_to(package).as_posix().encode(), total)
             total = zlib.crc32(path.read_bytes(), total)
     return total

@@ -1,5 +1,6 @@
 // The operators of frozen layers.
 #include "../../error.h"
+#include "../../registration.h"
 #include "../operands.h"
 #include "../target.h"
 #include "image.h"
@@ -97,13 +98,13 @@ void short_kernel(StableIValue* stack, uint64_t, uint64_t) {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CPU, m) { m.impl("pack_weights", pack_kernel); }
+STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CPU, m) { m.impl("pack_weights", guarded<pack_kernel>); }
 
 // For every device, so that the others get our error.
 STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CompositeExplicitAutograd, m) {
-  m.impl("frozen_rnn", rnn_kernel);
-  m.impl("frozen_layer", short_kernel<false>);
-  m.impl("frozen_cell", short_kernel<true>);
+  m.impl("frozen_rnn", guarded<rnn_kernel>);
+  m.impl("frozen_layer", guarded<short_kernel<false>>);
+  m.impl("frozen_cell", guarded<short_kernel<true>>);
 }
 
 }  // namespace cudnnrnn::cpu::frozen

@@ -1,5 +1,6 @@
 // The operators that run step programs.
 #include "../../error.h"
+#include "../../registration.h"
 #include "../host.h"
 #include "noise.h"
 #include "run.h"
@@ -103,12 +104,12 @@ std::vector<std::string> program_operations() {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CPU, m) {
-  m.impl("run_program", TORCH_BOX(&run_program));
+  m.impl("run_program", guarded<TORCH_BOX(&run_program)>);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CompositeExplicitAutograd, m) {
-  m.impl("draw_mask", TORCH_BOX(&draw_mask));
-  m.impl("program_operations", TORCH_BOX(&program_operations));
+  m.impl("draw_mask", guarded<TORCH_BOX(&draw_mask)>);
+  m.impl("program_operations", guarded<TORCH_BOX(&program_operations)>);
 }
 
 }  // namespace cudnnrnn::cpu::scan

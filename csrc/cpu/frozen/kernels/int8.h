@@ -41,12 +41,16 @@ struct PairedBytes {
 struct DotProduct {
   static constexpr int kLeastByte = -128, kSpareRegisters = 0;
 
-  // In assembly, so that the rest of the file needs no more than NEON.
   static RNN_INLINE void multiply_add(Vec<uint32_t>& sum, Vec<uint32_t> input,
                                       Vec<uint32_t> weights) {
+#ifdef __ARM_FEATURE_DOTPROD
+    sum = (Vec<uint32_t>)vdotq_s32((int32x4_t)sum, (int8x16_t)input, (int8x16_t)weights);
+#else
+    // In assembly, so that the rest of the file needs no more than NEON.
     asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b"
         : "+w"(sum)
         : "w"(input), "w"(weights));
+#endif
   }
 };
 #endif
