@@ -1,8 +1,9 @@
-"""Installs a wheel, an sdist and the git URL with plain pip, and runs the README's example on each.
+"""Installs the committed tree in each way that the docs give, and runs the README's example on each.
 
-Uses the committed tree. Each install gets a clean environment with a CPU-only torch (see
-torch_matrix.py), while pip's isolated builds fetch the CUDA one. The installed files then also run
-on this interpreter's torch, which must load their cuDNN library.
+Each install gets a clean environment with a CPU-only torch (see torch_matrix.py). The README's own
+commands run as written, and build against that torch. For a wheel, an sdist and the git URL, pip's
+isolated builds fetch the CUDA one; those files then also run on this interpreter's torch, which must
+load their cuDNN library.
 """
 
 import os
@@ -17,6 +18,10 @@ from building.native import ROOT
 
 from .torch_matrix import TORCHES
 
+_KEPT_ITS_TORCH = """
+from torch_cudnnrnn._core.native import build_record
+assert build_record()["torch"] == torch.__version__ and torch.version.cuda is None
+"""
 _LOADS_CUDNN = """
 from torch_cudnnrnn._cudnn import runtime
 assert runtime.load_failure() is None, runtime.load_failure()
@@ -34,10 +39,19 @@ def new_environment(folder: Path, *packages: str) -> Path:
 
 
 def main() -> None:
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    readme = (ROOT / "README.md").read_text()
+    commands = re.findall(r"```sh\n(.*?)```", readme, re.DOTALL)[0]
+    example = "\n".join(re.findall(r"```python\n(.*?)```", readme, re.DOTALL))
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         run("git", "clone", "--quiet", ROOT, "clone", cwd=scratch)
+        run("git", "clone", "--quiet", ROOT, "as_written", cwd=scratch)
+        tools = new_environment(scratch / "user", TORCHES["cpu-only"])
+        path = f"{tools}{os.pathsep}{os.environ['PATH']}"
+        run("sh", "-ec", commands, cwd=scratch / "as_written", PATH=path)
+        run(tools / "python", "-c", example + _KEPT_ITS_TORCH, cwd=scratch)
+        print("ok: the README's commands", flush=True)
+
         tools = new_environment(scratch / "tools", "build")
         run(tools / "python", "-m", "build", "--outdir", "dist", "clone", cwd=scratch)
 
