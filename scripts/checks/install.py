@@ -1,9 +1,9 @@
-"""Installs the committed tree in each way that the docs give, and runs the README's example on each.
+"""Installs the committed tree in each documented way, and runs the README's examples on each.
 
 Each install gets a clean environment with a CPU-only torch (see torch_matrix.py). The README's own
 commands run as written, and build against that torch. For a wheel, an sdist and the git URL, pip's
-isolated builds fetch the CUDA one; those files then also run on this interpreter's torch, which must
-load their cuDNN library.
+isolated builds fetch the CUDA one; those files then also run on this interpreter's torch, which
+must load their cuDNN library.
 """
 
 import os
