@@ -39,7 +39,9 @@ Tensor allocate(Sizes sizes, int32_t dtype, Device device, bool transposed) {
                                device.index, &handle) != TORCH_SUCCESS) {
     // The ABI drops torch's own message. On a CPU it would have had these words, which batch-size
     // finders look for. A GPU can fail for other reasons, which _cudnn/driver.py finds out.
-    fail(device == host_device() ? "DefaultCPUAllocator: can't allocate memory: " : "",
+    fail(device == host_device()
+             ? "DefaultCPUAllocator: can't allocate memory (not enough memory): "
+             : "",
          "failed to allocate ", layout.elements * aoti_torch_dtype_element_size(dtype),
          " bytes for a ", describe_dtype(dtype), " tensor of shape ", describe_sizes(sizes), " on ",
          describe_device(device));

@@ -34,6 +34,7 @@ def _on_windows(*arguments: str | Path, cwd: Path) -> None:
     variables = os.environ | {
         "WINEPREFIX": str(_FOLDER / "prefix"),
         "WINEDEBUG": "-all",
+        "WINEDLLOVERRIDES": "ucrtbase=n,b",  # Wine's own lacks functions that NumPy calls
         "KMP_AFFINITY": "disabled",  # Intel's OpenMP asks Wine for more than it knows
         "KMP_BLOCKTIME": "0",
         "PIP_NO_INDEX": "1",

@@ -1,6 +1,6 @@
 """Layers and cells whose weights have been packed for inference.
 
-They keep their class, but `_frozen` is set and one buffer of bytes takes their parameters' place.
+They keep their class, but `_is_prepacked` is set and one buffer of bytes replaces their parameters.
 """
 
 import re
@@ -12,7 +12,7 @@ from torch import Tensor
 from .._core.arguments import Call
 from .._core.call import initial_states, replace
 from .._core.native import ops
-from .._core.private import any_autocast, autocast_is_on
+from .._core.private import any_autocast, autocast_is_on, is_tracing
 from .._core.tangents import has_tangent
 from .._ops.autocast import is_cast
 from .._ops.eager import is_plain, needs_gradient
@@ -128,7 +128,7 @@ def _cell_as_a_layer(module: Any, cell: str, input: Any, states: list[Tensor]) -
     for tensor in (input, *states):
         inputs.check_dense("input" if tensor is input else "hx", tensor)
     for state in states:
-        if not torch.jit.is_tracing() and list(state.shape) != expected:
+        if not is_tracing() and list(state.shape) != expected:
             raise RuntimeError(f"hx: expected shape {expected}, got {list(state.shape)}")
     lead: Any = (None,) * (3 - input.dim())
     options = (cell, module.hidden_size, 1, False, True, 0, False, None, None, False, "auto")
