@@ -34,7 +34,8 @@ def _on_windows(*arguments: str | Path, cwd: Path) -> None:
     variables = os.environ | {
         "WINEPREFIX": str(_FOLDER / "prefix"),
         "WINEDEBUG": "-all",
-        "WINEDLLOVERRIDES": "ucrtbase=n,b",  # Wine's own lacks functions that NumPy calls
+        # Wine's own lack functions that NumPy calls, and crash at an error in torch's backward.
+        "WINEDLLOVERRIDES": "ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b",
         "KMP_AFFINITY": "disabled",  # Intel's OpenMP asks Wine for more than it knows
         "KMP_BLOCKTIME": "0",
         "PIP_NO_INDEX": "1",
@@ -77,6 +78,16 @@ def _spare_zig_its_file_locks() -> None:
             wheel.writestr(member, data)
 
 
+def _show_zig_its_definitions() -> None:
+    """Wine looks for them in the working directory, whichever directory zig names."""
+    with zipfile.ZipFile(next(_WHEELS.glob("ziglang-*.whl"))) as wheel:
+        for name in wheel.namelist():
+            if name.startswith("ziglang/lib/libc/mingw/lib") and ".def" in name:
+                marker = _SOURCE / name.removeprefix("ziglang/lib/")
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
+
+
 def _set_up() -> None:
     for folder in (_PYTHON, _WHEELS):
         shutil.rmtree(folder, ignore_errors=True)
@@ -102,6 +113,7 @@ def main() -> None:
 
     copy_checkout(_SOURCE)
     if not arguments.no_install:
+        _show_zig_its_definitions()
         _on_windows("-m", "pip", "install", "--verbose", ".", cwd=_SOURCE)
     (_SOURCE / "torch_cudnnrnn/__init__.py").unlink()  # so that the tests find the installed one
     _on_windows("-m", "pytest", "-q", "-n", "2", "-k", _LEFT_OUT, *arguments.tests, cwd=_SOURCE)
