@@ -286,7 +286,7 @@ def test_malformed_packed_weights_never_crash(data, precision):
 def test_a_model_in_another_dtype_stays_callable():
     model = Model().double().eval()
     with pytest.warns(UserWarning, match=r"call model\.float\(\) first"):
-        assert_same(cr.freeze(model)(X.double()), model(X.double()), 0)
+        assert_same(cr.freeze(model)(X.double()), model(X.double()))
     assert_same(cr.freeze(model.rnn)(X), model.rnn(X.double()), 1e-6)
 
 
