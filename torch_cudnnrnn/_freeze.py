@@ -146,5 +146,4 @@ def _call(module: Any, weights: list[Tensor]) -> Call:
     input = weights[0].new_empty(1, 0, module.input_size)
     if isinstance(module, nn.RNNBase):
         return call_for_packing(module, weights, input)
-    options = (module.hidden_size, 1, False, len(weights) > 2, 0, False, None, None, False, "auto")
-    return Call(input, [], weights, None, None, None, cell_of(module), *options)
+    return frozen.cell_call(module, cell_of(module), input, [], weights)

@@ -30,9 +30,8 @@ def with_steps_on_host(call: Call) -> Call:
 
 
 def run(call: Call) -> list[Tensor]:
-    if call.lengths is not None or call.resets is not None:
-        call = with_steps_on_host(call)
     try:
+        call = mappings.with_steps_on_host(call)
         if needs_gradient([*call.weights, call.input, *call.states]):
             return run_with_gradients(call)
         return kernels.run_inference(call)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.arguments import Call
-from .._core.call import initial_states, replace
+from .._core.call import Layout, initial_states, plain_call, replace
 from .._core.native import ops
 from .._core.private import any_autocast, autocast_is_on, is_tracing
 from .._core.tangents import has_tangent
@@ -35,6 +35,14 @@ _layer, _cell = ops.frozen_layer.default, ops.frozen_cell.default
 def pack(call: Call, precision: str) -> Tensor:
     packed: Tensor = ops.pack_weights.default(*call, PRECISIONS.index(precision))
     return packed
+
+
+def cell_call(
+    module: Any, cell: str, input: Tensor, states: list[Tensor], weights: list[Tensor]
+) -> Call:
+    """A cell as a stack of one layer."""
+    layout = Layout(cell, 1, module.hidden_size, module.input_size, False, 0, False)
+    return replace(plain_call(layout, input, states, weights), bias=len(weights) > 2)
 
 
 def is_built_in(name: str) -> bool:
@@ -131,7 +139,6 @@ def _cell_as_a_layer(module: Any, cell: str, input: Any, states: list[Tensor]) -
         if not is_tracing() and list(state.shape) != expected:
             raise RuntimeError(f"hx: expected shape {expected}, got {list(state.shape)}")
     lead: Any = (None,) * (3 - input.dim())
-    options = (cell, module.hidden_size, 1, False, True, 0, False, None, None, False, "auto")
-    call = Call(input[lead], [state[lead] for state in states], [], None, None, None, *options)
+    call = cell_call(module, cell, input[lead], [state[lead] for state in states], [])
     finals = run_frozen(module.packed_weights, call)[1:]
     return [state[0] if input.dim() == 2 else state[0, 0] for state in finals]
