@@ -14,6 +14,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
+#include <chrono>
 #include <cstdlib>
 #include <thread>
 #include <vector>
@@ -77,6 +79,12 @@ int64_t available_cores() {
   const bool pinned = std::getenv("OMP_PROC_BIND") || std::getenv("OMP_PLACES") ||
                       std::getenv("GOMP_CPU_AFFINITY") || std::getenv("KMP_AFFINITY");
   if (!pinned && sched_getaffinity(getpid(), sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+#elif defined(_WIN32)
+  // The masks cover one group of 64 cores, so they count only when the process was confined.
+  DWORD_PTR own = 0, all = 0;
+  if (GetProcessAffinityMask(GetCurrentProcess(), &own, &all) && own && own != all) {
+    return std::popcount(own);
+  }
 #endif
   return std::max(1u, std::thread::hardware_concurrency());
 }
@@ -175,6 +183,16 @@ void relax() {
   _mm_pause();
 #elif defined(__aarch64__)
   asm volatile("isb");
+#endif
+}
+
+void doze() {
+#ifdef _WIN32
+  // Its shortest sleep lasts up to 16 ms. That puts the partner to sleep too, and so on at each
+  // step.
+  SwitchToThread();
+#else
+  std::this_thread::sleep_for(std::chrono::microseconds(50));
 #endif
 }
 

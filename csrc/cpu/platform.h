@@ -37,6 +37,9 @@ void in_forked_child(void (*action)());
 // Tells the processor that this thread is spinning.
 void relax();
 
+// Gives up the core for some tens of microseconds at most, if nothing else wants it.
+void doze();
+
 // Fading gradients are full of subnormal numbers, which stall many processors.
 enum class Subnormals { kFlushed, kKept };
 

@@ -18,7 +18,7 @@ void wait_until(Condition done) {
     } else if (round < kSpins + kYields) {
       std::this_thread::yield();
     } else {
-      std::this_thread::sleep_for(std::chrono::microseconds(50));
+      doze();
     }
   }
 }

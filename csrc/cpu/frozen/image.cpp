@@ -89,7 +89,7 @@ Image::Image(const std::byte* data, int64_t bytes, const WeightFormats& formats)
            false,
            {}};
   if (header.clips) model.clip = {header.clip_min, header.clip_max, header.nan_to_min != 0};
-  format = &formats[header.format];
+  const WeightFormat* format = &formats[header.format];
   const int64_t expected =
       for_each_matrix(model, *format, bytes, [&](const Matrix& matrix, int64_t offset) {
         weights.resize(matrix.pass + 1);

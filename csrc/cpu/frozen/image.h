@@ -1,7 +1,6 @@
 // All of a frozen stack in one array of bytes: a header, then the packed matrices in torch's order.
 #pragma once
 
-#include <string>
 #include <vector>
 
 #include "../pass.h"
@@ -14,7 +13,6 @@ struct Image {
   Image(const std::byte* data, int64_t bytes, const WeightFormats& formats);
 
   Model model;
-  const WeightFormat* format;
   std::vector<PassWeights<const float>> weights;
 };
 
