@@ -21,11 +21,13 @@ SMOKE_TESTS = [
 ]
 
 
-def environment_for(torch_name: str, folder: str, requirements: list[str]) -> Path:
+def environment_for(
+    torch_name: str, folder: str, requirements: list[str], base: str = sys.executable
+) -> Path:
     """Creates or updates a virtual environment, and returns its Python."""
     python = ROOT / "build/venvs" / folder / "bin/python"
     if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+        subprocess.run([base, "-m", "venv", python.parents[1]], check=True)
     install: list[str | Path] = [python, "-m", "pip", "install", "--quiet"]
     subprocess.run([*install, "--upgrade", TORCHES[torch_name]], check=True)
     files = [f"--requirement=requirements/{name}.txt" for name in requirements]
@@ -39,6 +41,7 @@ def main() -> int:
     parser.add_argument(
         "--smoke", action="store_true", help="a few quick files instead of the suite"
     )
+    parser.add_argument("--python", default=sys.executable, help="another Python to run them on")
     arguments = parser.parse_args()
     if set(arguments.names) - set(TORCHES):
         parser.error(f"expected names from {', '.join(TORCHES)}, got {' '.join(arguments.names)}")
@@ -48,9 +51,11 @@ def main() -> int:
         "OMP_WAIT_POLICY": "passive",
         "TORCH_CUDNNRNN_CUDNN": "auto",
     }
+    query = [arguments.python, "-c", "import sys; print(*sys.version_info[:2], sep='.')"]
+    version = subprocess.check_output(query, text=True).strip()
     failed = []
     for name in arguments.names:
-        python = environment_for(name, name, ["build", "test"])
+        python = environment_for(name, f"{name}-{version}", ["build", "test"], arguments.python)
         for command in (
             ["-c", "import torch_cudnnrnn; torch_cudnnrnn.show_config()"],
             ["-m", "pytest", "-q", "-rf", "-n", "2", *(SMOKE_TESTS if arguments.smoke else [])],
