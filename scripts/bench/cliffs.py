@@ -35,6 +35,12 @@ def _plain(workload: Workload, mode: str, package: Any, transposed: bool = False
     return train
 
 
+def _frozen(workload: Workload, package: Any) -> Run:
+    layer = workload.layer(package)
+    served = cr.freeze(layer) if package is cr else layer
+    return torch.inference_mode()(workload.runner(served, "infer"))
+
+
 def _jacobian(workload: Workload, of_weights: bool, package: Any) -> Run:
     layer, x = workload.layer(package), workload.sequence(workload.input)
 
@@ -79,6 +85,8 @@ def _cases() -> dict[str, Callable[[Any], Run]]:
             shape("GRU", 1, 20000, 2, 2),
         ):
             cases[f"{name}, {mode}"] = functools.partial(_plain, workload, mode)
+    for name, workload in shape("RNN_TANH", 20, 20000, 1, 1), shape("LSTM", 20, 2000, 4, 4):
+        cases[f"{name}, frozen"] = functools.partial(_frozen, workload)
     for name, workload in (
         shape("LSTM", 10, 2, 8, 16),
         shape("LSTM", 50, 1, 32, 64),
@@ -109,7 +117,7 @@ def report_cliffs(threads: int, rounds: int) -> None:
         check_values(name, make(cr), make(nn), 0.05 if "autocast" in name else 1e-3)
         turns = [
             [in_new_process(_seconds_here, name, ours, threads) for ours in (True, False)]
-            for _ in range(rounds)
+            for _ in range(min(rounds, 3))  # each turn imports torch anew
         ]
         ours, theirs = map(statistics.median, zip(*turns, strict=True))
         ratios.append(theirs / ours)
