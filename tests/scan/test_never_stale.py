@@ -173,3 +173,11 @@ def test_a_method_of_a_plain_class(monkeypatch):
     ):
         change()
         check(lambda h, x: (helper.mix(h, x), h), init, xs)
+
+
+def test_an_int_that_cannot_be_a_symbol_may_change():
+    def indexing(dim, index):
+        return lambda h, x: (h + x, h[(*[slice(None)] * dim, index)])
+
+    for dim, index in (1, 0), (2, 1), (1, slice(1, None)), (2, 2), (1, 0):
+        check(indexing(dim, index), torch.randn(2, 3, 4), learn(5, 2, 3, 4))

@@ -223,7 +223,7 @@ def careful_tracing() -> Any:
 
 
 def sizes_as_given() -> Any:
-    """After a step of other sizes, torch's scan would trace all as symbols, and fail in 2.16."""
+    """Dynamo otherwise traces as symbols the sizes and numbers that it has seen change."""
     return for_scan("config").patch(automatic_dynamic_shapes=False)
 
 

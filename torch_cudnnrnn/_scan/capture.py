@@ -132,7 +132,14 @@ class _Captures:
             self._renew()
         self._graphs += 1
         with private.careful_tracing():
-            found = self._compile(step, *examples)
+            try:
+                found = self._compile(step, *examples)
+            except Exception:
+                if self._graphs == 1:
+                    raise
+                # A number that has changed became a symbol, which not all Python can take.
+                with private.sizes_as_given():
+                    found = self._compile(step, *examples)
         if found is None:
             raise NotNativeError("Dynamo is switched off")
         graph = found[0].graph
