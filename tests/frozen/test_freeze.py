@@ -82,6 +82,18 @@ class Scaled(nn.GRU):
         return super().forward(x * self.weight_hh_l0.norm())
 
 
+class ScansItsCell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRUCell(4, 3)
+
+    def step(self, h, x):
+        return (self.cell(x, h),) * 2
+
+    def forward(self, x):
+        return cr.scan(self.step, x.new_zeros(x.shape[1], 3), x, strict=True)
+
+
 class MakesItsState(nn.Module):
     def __init__(self):
         super().__init__()
@@ -141,6 +153,7 @@ def with_weight(value):
         (lambda: prune.l1_unstructured(cr.GRU(4, 3), "weight_hh_l0", 2), "int8", "not a parameter"),
         (lambda: Scaled(4, 3), "float32", "Scaled uses weight_hh_l0"),
         (MakesItsState, "float32", "MakesItsState uses parameters"),
+        (ScansItsCell, "int8", "ScansItsCell uses scan"),
         (DropsWeights, "float32", "DropsWeights uses _parameters"),
         (clipped_by_a_hook, "float32", "GRU uses parameters"),
         (lambda: with_forward_replaced(nn.GRU(4, 3), lambda f: f), "int8", "was replaced"),
@@ -194,6 +207,8 @@ def test_int8_leaves_a_layer_whose_sums_could_overflow():
         (lambda f: f.rnn.reset_parameters(), "frozen"),
         (lambda f: setattr(f.rnn, "weight_hh_l0", nn.Parameter(X)), "weight_hh_l0.*frozen"),
         (lambda f: setattr(f.rnn, "cell_clip", (-1, 1)), "cell_clip.*frozen"),
+        (lambda f: setattr(f.rnn, "bias", False), "bias.*frozen"),
+        (lambda f: setattr(f.cell, "input_size", 1), "input_size.*frozen"),
         (lambda f: torch.func.vmap(f)(X[None]), "frozen layer cannot run under torch.func"),
     ],
 )

@@ -26,7 +26,7 @@ BUFFER = "packed_weights"
 # Attributes that the packed weights have taken in, so that a new value would have no effect.
 _BUILT_IN = re.compile(
     r"(weight|bias)_(ih|hh|hr)(_l\d+(_reverse)?)?|cell_clip|clip_nan|mode|nonlinearity"
-    r"|hidden_size|num_layers|bidirectional|proj_size"
+    r"|input_size|hidden_size|num_layers|bidirectional|proj_size|bias|input_mode"
 )
 
 _layer, _cell = ops.frozen_layer.default, ops.frozen_cell.default

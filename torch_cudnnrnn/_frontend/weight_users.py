@@ -64,6 +64,8 @@ def use_of_weights(layer: nn.Module, names: list[str], model: nn.Module) -> str 
             telling |= _ALL_PARAMETERS
         if any(child is layer for child in holder.children()):
             telling |= {"setattr", "register_parameter"}
+        if isinstance(layer, nn.RNNCellBase):
+            telling.add("scan")  # which reads the weights of a cell in its step
         if used := telling & _words_in_a_call(holder):
             return f"a call of {kind} uses {min(used)}"
     return None
