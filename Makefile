@@ -29,7 +29,7 @@ demo: build
 
 # Two workers with spinning threads would fight over a small machine's cores.
 test: build $(VENV)/test.installed
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/build.installed $(VENV)/lint.installed
 	$(BIN)/ruff check .

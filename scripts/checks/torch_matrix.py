@@ -13,6 +13,7 @@ from pathlib import Path
 from building.native import ROOT
 
 TORCHES = {"oldest": "torch==2.11.0", "newest": "torch", "cpu-only": "torch==2.13.0+cpu"}
+PYTEST = ["-m", "pytest", "-q", "-rf", "-n", "2", "--dist", "worksteal"]
 SMOKE_TESTS = [
     "tests/layers/test_modules.py",
     "tests/layers/test_autograd.py",
@@ -58,7 +59,7 @@ def main() -> int:
         python = environment_for(name, f"{name}-{version}", ["build", "test"], arguments.python)
         for command in (
             ["-c", "import torch_cudnnrnn; torch_cudnnrnn.show_config()"],
-            ["-m", "pytest", "-q", "-rf", "-n", "2", *(SMOKE_TESTS if arguments.smoke else [])],
+            [*PYTEST, *(SMOKE_TESTS if arguments.smoke else [])],
         ):
             if subprocess.run([python, *command], cwd=ROOT, env=variables).returncode:
                 failed.append(name)

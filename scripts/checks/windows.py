@@ -1,7 +1,7 @@
 """Installs the checkout with plain pip into a Windows Python under Wine, and runs tests there.
 
 Needs micromamba, for conda-forge's Python, and Wine 10 or later (Debian 13), as `wine` or in WINE.
-Everything is kept in build/windows. The first run is long, as zig builds its libraries.
+Everything is kept in build/windows. An install takes some 15 minutes, as zig builds its libraries.
 """
 
 import argparse
@@ -15,6 +15,8 @@ from pathlib import Path
 import tomllib
 from building.checkout import copy_checkout
 from building.native import ROOT
+
+from .torch_matrix import PYTEST
 
 _FOLDER = ROOT / "build/windows"
 _PYTHON, _WHEELS, _SOURCE = (_FOLDER / name for name in ("python", "wheels", "source"))
@@ -116,7 +118,7 @@ def main() -> None:
         _show_zig_its_definitions()
         _on_windows("-m", "pip", "install", "--verbose", ".", cwd=_SOURCE)
     (_SOURCE / "torch_cudnnrnn/__init__.py").unlink()  # so that the tests find the installed one
-    _on_windows("-m", "pytest", "-q", "-n", "2", "-k", _LEFT_OUT, *arguments.tests, cwd=_SOURCE)
+    _on_windows(*PYTEST, "-k", _LEFT_OUT, *arguments.tests, cwd=_SOURCE)
 
 
 if __name__ == "__main__":

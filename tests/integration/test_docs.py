@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import types
 
 import pytest
 from building.native import ROOT
@@ -21,7 +22,9 @@ def python_blocks(page):
 )
 def test_code_blocks_run(page, tmp_path, monkeypatch, fresh_compiler):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(python_blocks(page)), {"__name__": "example"})
+    example = types.ModuleType("page_" + page.stem.replace("-", "_"))
+    monkeypatch.setitem(sys.modules, example.__name__, example)  # torch 2.11 imports it by name
+    exec("\n".join(python_blocks(page)), vars(example))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
