@@ -45,10 +45,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         run("git", "clone", "--quiet", ROOT, "clone", cwd=scratch)
-        run("git", "clone", "--quiet", ROOT, "as_written", cwd=scratch)
+        run("git", "clone", "--quiet", ROOT, "torch_cudnnrnn", cwd=scratch)
         tools = new_environment(scratch / "user", TORCHES["cpu-only"])
         path = f"{tools}{os.pathsep}{os.environ['PATH']}"
-        run("sh", "-ec", commands, cwd=scratch / "as_written", PATH=path)
+        run("sh", "-ec", commands, cwd=scratch / "torch_cudnnrnn", PATH=path)
         run(tools / "python", "-c", example + _KEPT_ITS_TORCH, cwd=scratch)
         print("ok: the README's commands", flush=True)
 
