@@ -5,7 +5,6 @@ import subprocess
 import sys
 import warnings
 
-import onnxruntime
 import pytest
 import torch
 from bench.recurrences import Spike, attention_decoder
@@ -153,6 +152,7 @@ def test_export_keeps_the_length_free_and_holds_nothing_of_ours(strict, masked):
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_onnx(masked):
+    onnxruntime = pytest.importorskip("onnxruntime")
     torch.set_default_dtype(torch.float32)
     example = tuple(t.detach() for t in inputs(5, 3, masked))
     with warnings.catch_warnings():
