@@ -106,7 +106,7 @@ def test_a_step_that_becomes_native():
     with pytest.warns(UserWarning, match="changes something outside"):
         cr.scan(cell, init, xs)
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.simplefilter("error", UserWarning)
         check(cell.eval(), init, xs, strict=False)
 
 

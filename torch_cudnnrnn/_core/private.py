@@ -224,7 +224,7 @@ def careful_tracing() -> Any:
 
 def sizes_as_given() -> Any:
     """Dynamo otherwise traces as symbols the sizes and numbers that it has seen change."""
-    return for_scan("config").patch(automatic_dynamic_shapes=False)
+    return for_scan("config").patch(automatic_dynamic_shapes=False, assume_static_by_default=True)
 
 
 def traced_code() -> list[Any]:
