@@ -102,6 +102,7 @@ def main() -> int:
     torch.manual_seed(0)
     passed = True
     problems = [Problem(mode, *sizes) for mode in CELLS for sizes in ((9, 37), (40, 2))]
+    problems += [Problem("GRU", batch, 37) for batch in range(1, 15)]  # each has its own tiles
     for problem, (dtype, tolerance), team in itertools.product(
         [*problems, Problem("LSTM", 9, 37, 21)],
         [(torch.float32, 2e-5), (torch.float64, 1e-12)],

@@ -69,13 +69,14 @@ class Tiles {
   }
 
   // A few rows get the widest tile that takes them all at once, so the weights are read once.
-  static int strips_for(int64_t rows) {
+  static constexpr int strips_for(int64_t rows) {
     constexpr int kUsual = RNN_REGISTERS / 8 / kStripVectors;
     for (int strips = kMostStrips; strips > kUsual; --strips) {
       if (rows_for(strips) >= rows) return strips;
     }
     // Two tiles of four rows would each have too few sums to hide their latency.
-    return rows > kMostRows && rows <= 2 * rows_for(kUsual + 1) ? kUsual + 1 : kUsual;
+    const bool wider = rows > kMostRows && rows <= 2 * rows_for(kUsual + 1);
+    return std::min(kUsual + wider, kMostStrips);
   }
 
   struct Job {
