@@ -41,15 +41,13 @@ def freeze(model: Model, *, precision: str = "float32") -> Model:
         for parameter in made.parameters():
             parameter.requires_grad_(False)
         modules = _convert.named_modules(made)
-        scanned = {m for r in modules.values() if isinstance(r, Recurrent) for m in r.modules()}
         recurrent = {name: m for name, m in modules.items() if _convert.is_recurrent(m)}
         if not recurrent:
             found_none = f"freeze found no recurrent layer or cell in {type(model).__name__}"
             warnings.warn(found_none, stacklevel=2)
         obstacles = {name: _obstacle(module, made) for name, module in recurrent.items()}
         for name, module in recurrent.items():
-            obstacle = "Recurrent runs it faster as it is" if module in scanned else obstacles[name]
-            if obstacle := obstacle or _freeze_one(module, name or "the model", precision):
+            if obstacle := obstacles[name] or _freeze_one(module, name or "the model", precision):
                 kind = getattr(module, "original_name", type(module).__name__)
                 left = f"freeze left {name or 'the model'} ({kind}) as it is: {obstacle}"
                 warnings.warn(left, stacklevel=2)
@@ -80,6 +78,8 @@ def _weight_names(module: Any) -> list[str]:
 
 
 def _obstacle(module: Any, model: nn.Module) -> str | None:
+    if any(isinstance(m, Recurrent) and module in {*m.modules()} for m in model.modules()):
+        return "Recurrent runs it faster as it is"
     if not isinstance(module, twins.Twinned):
         if obstacle := _convert.obstacle(module):
             return obstacle

@@ -223,7 +223,10 @@ def careful_tracing() -> Any:
 
 
 def sizes_as_given() -> Any:
-    """Dynamo otherwise traces as symbols the sizes and numbers that it has seen change."""
+    """Dynamo otherwise traces as symbols the sizes and numbers that it has seen change.
+
+    Not every step can take a symbol, and torch 2.16's export fails on one from an earlier export.
+    """
     return for_scan("config").patch(automatic_dynamic_shapes=False, assume_static_by_default=True)
 
 
