@@ -132,6 +132,7 @@ Features processor_features() {
   features.avx2 = has_all(saved_registers, 0x06) && has_all(ebx, bit_AVX2);
   features.avx512 =
       features.avx2 && has_all(saved_registers, 0xE0) && has_all(ebx, bit_AVX512F | bit_AVX512DQ);
+  features.vnni = features.avx512 && has_all(ecx, bit_AVX512VNNI);
 #elif defined(__ARM_FEATURE_DOTPROD)
   features.dot_product = true;
 #elif defined(HWCAP_ASIMDDP)

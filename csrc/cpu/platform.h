@@ -14,7 +14,7 @@ int64_t private_cache_bytes();
 
 // What the processor has, and the operating system supports.
 struct Features {
-  bool avx2 = false, avx512 = false, dot_product = false;
+  bool avx2 = false, avx512 = false, vnni = false, dot_product = false;
 };
 Features processor_features();
 

@@ -14,7 +14,7 @@ std::vector<const Target*> detect_targets() {
   std::vector<const Target*> targets;
   [[maybe_unused]] const Features features = processor_features();
 #if defined(__x86_64__)
-  if (features.avx512) targets.push_back(&kAvx512);
+  if (features.avx512) targets.push_back(features.vnni ? &kAvx512Vnni : &kAvx512);
   if (features.avx2) targets.push_back(&kAvx2);
 #elif defined(__aarch64__)
   if (features.dot_product) targets.push_back(&kDotProduct);

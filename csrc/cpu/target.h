@@ -28,8 +28,7 @@ struct Target {
   }
 };
 
-extern const Target kPortable, kDotProduct, kAvx2, kAvx512;
-extern const scan::Interpreters kAvx2Interpreters;
+extern const Target kPortable, kDotProduct, kAvx2, kAvx512, kAvx512Vnni;
 extern const FrozenKernels kAvx2Frozen;
 
 // Those this processor runs, fastest first.

@@ -14,7 +14,6 @@
 namespace cudnnrnn::cpu::frozen {
 
 inline constexpr int kStripRows = 8;
-static_assert(kSliceGrain % kStripRows == 0, "threads must divide a matrix between strips");
 
 // The rows of one strip, before they are packed. Those of the padding are null.
 struct StripSource {
@@ -23,10 +22,10 @@ struct StripSource {
   int64_t depth;
 };
 
-// results = inputs W^T + b, for a run of strips. Results are written in whole strips.
+// results = inputs W^T + b, for a run of strips. Results are written in whole bands (see panel.h).
 struct Product {
   const std::byte* strips;
-  int64_t strip_count, depth;
+  int64_t gates, strip_count, band_count, depth;
   const float* const* inputs;
   float* const* results;
   int64_t rows;

@@ -119,16 +119,22 @@ RNN_INLINE Halves load_halves(const Half* from, Extent extent) {
   return bits;
 }
 
+#if RNN_VECTOR_BYTES >= 32
+// One shuffle, where widening and shifting would be two.
+RNN_INLINE __m256 widen_bfloat16(__m128i bits) {
+  const __m256i places = _mm256_setr_epi32(0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                                           0x09088080, 0x0B0A8080, 0x0D0C8080, 0x0F0E8080);
+  return (__m256)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bits), places);
+}
+#endif
+
 template <class Extent>
 RNN_INLINE Vec<float> load(const BFloat16* from, Extent extent) {
   const Halves bits = load_halves(from, extent);
 #if RNN_VECTOR_BYTES == 64
   return (Vec<float>)((Vec<uint32_t>)_mm512_maskz_cvtepu16_epi32(0xFFFF, (__m256i)bits) << 16);
 #elif RNN_VECTOR_BYTES == 32
-  // One shuffle, where widening and shifting would be two.
-  const Vec<uint32_t> places{0x0100, 0x0302, 0x0504, 0x0706, 0x0908, 0x0B0A, 0x0D0C, 0x0F0E};
-  return (Vec<float>)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)bits),
-                                         (__m256i)(places << 16 | 0x8080));
+  return widen_bfloat16((__m128i)bits);
 #else
   return (Vec<float>)(__builtin_convertvector(bits, Vec<uint32_t>) << 16);
 #endif

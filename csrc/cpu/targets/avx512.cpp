@@ -5,14 +5,32 @@
 #define RNN_VECTOR_BYTES 64
 #define RNN_REGISTERS 32
 
-RNN_BEGIN_TARGET("avx512f,avx512dq,avx2,fma")
+RNN_BEGIN_TARGET("avx512f,avx512dq,avx2,fma,f16c")
+#include "../frozen/kernels/table.h"
 #include "../kernels/table.h"
+#include "../scan/kernels/interpreter.h"
 RNN_END_TARGET
 
 namespace cudnnrnn::cpu {
-// Step programs and frozen layers take the AVX2 kernels, since theirs have not run at this width.
-const Target kAvx512{
-    "avx512",           RNN_VECTOR_BYTES, avx512::kernels_for<float>, avx512::kernels_for<double>,
-    &kAvx2Interpreters, &kAvx2Frozen};
+namespace {
+
+const scan::Interpreters kInterpreters{avx512::StepInterpreter<float>::interpret,
+                                       avx512::StepInterpreter<double>::interpret};
+const FrozenKernels kVnniFrozen{RNN_VECTOR_BYTES, avx512::frozen_loop_for,
+                                &avx512::kWeightFormats<avx512::Vnni>};
+
+constexpr Target target_with(const FrozenKernels* frozen) {
+  return {"avx512",
+          RNN_VECTOR_BYTES,
+          avx512::kernels_for<float>,
+          avx512::kernels_for<double>,
+          &kInterpreters,
+          frozen};
+}
+
+}  // namespace
+
+// All the formats share a time loop, and int8 has no other kernel of this width than VNNI's.
+const Target kAvx512 = target_with(&kAvx2Frozen), kAvx512Vnni = target_with(&kVnniFrozen);
 }  // namespace cudnnrnn::cpu
 #endif

@@ -55,20 +55,39 @@ struct FloatFormat {
 
   static const void* operand(const float* input, int64_t, std::byte*) { return input; }
 
-  static RNN_INLINE Weights weights(const std::byte* step, int lane) {
-    return load(reinterpret_cast<const Stored*>(step) + lane, Whole{});
+  static RNN_INLINE Weights weights(VectorRows rows, int64_t offset) {
+    return rows.read<Stored>(offset);
   }
   static RNN_INLINE Vec<float> element(const void* operand, int64_t step) {
     return splat(static_cast<const float*>(operand)[step]);
   }
-  static RNN_INLINE Sum start(const std::byte*, int, const void*) { return Sum{}; }
+  static RNN_INLINE Sum start(VectorRows, const void*) { return Sum{}; }
   static RNN_INLINE void multiply_add(Sum& sum, Vec<float> element, Weights weights) {
     sum += element * weights;
   }
-  static RNN_INLINE Vec<float> finish(Sum sum, const std::byte*, int, const void*,
-                                      Vec<float> addend) {
+  static RNN_INLINE Vec<float> finish(Sum sum, VectorRows, const void*, Vec<float> addend) {
     return sum + addend;
   }
+
+#if RNN_VECTOR_BYTES == 64
+  // The same sums, by half vectors: one row does not repay joining the strips' weights.
+  template <int kVectors>
+  static RNN_INLINE void sum_lone_row(const Panel& panel, const void* operand, Range steps,
+                                      Sum (&sums)[kVectors]) {
+    __m256 lows[kVectors]{}, highs[kVectors]{};
+    for (int64_t step = steps.begin; step != steps.end; ++step) {
+      const int64_t offset = kHeaderBytes + step * kStepBytes;
+      const __m256 element = _mm256_set1_ps(static_cast<const float*>(operand)[step]);
+      RNN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        lows[v] += element * read_strip<Stored>(panel[v].low + offset);
+        highs[v] += element * read_strip<Stored>(panel[v].high + offset);
+      }
+    }
+    RNN_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[v] = join(lows[v], highs[v]);
+  }
+#endif
 };
 
 }  // namespace cudnnrnn::cpu::RNN_TARGET

@@ -37,7 +37,17 @@ struct PairedBytes {
   }
 };
 
-#if defined(__aarch64__)
+#if RNN_VECTOR_BYTES == 64
+struct Vnni {
+  static constexpr int kLeastByte = 0, kSpareRegisters = 0;
+
+  static RNN_INLINE void multiply_add(Vec<uint32_t>& sum, Vec<uint32_t> input,
+                                      Vec<uint32_t> weights) {
+    // In assembly, so that the compiler cannot use VNNI in the trainable layers' kernels.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(input), "v"(weights));
+  }
+};
+#elif defined(__aarch64__)
 struct DotProduct {
   static constexpr int kLeastByte = -128, kSpareRegisters = 0;
 
@@ -133,25 +143,30 @@ struct Int8Format : Instructions {
     return bytes;
   }
 
-  static RNN_INLINE Weights weights(const std::byte* step, int lane) {
-    return (Weights)load(floats_at(step) + lane);
+  static RNN_INLINE Weights weights(VectorRows rows, int64_t offset) {
+    return (Weights)rows.read<float>(offset);
   }
   static RNN_INLINE Vec<uint32_t> element(const void* operand, int64_t step) {
     uint32_t four;
     std::memcpy(&four, static_cast<const std::byte*>(operand) + 4 * step, sizeof four);
     return four + Vec<uint32_t>{};
   }
-  static RNN_INLINE Sum start(const std::byte* strip, int lane, const void* operand) {
-    const auto sums = (Sum)load(floats_at(strip + offsetof(Header, sums)) + lane);
+  static RNN_INLINE Sum start(VectorRows rows, const void* operand) {
+    const auto sums = (Sum)rows.read<float>(offsetof(Header, sums));
     return sums * static_cast<uint32_t>(rounding(operand).offset);
   }
-  static RNN_INLINE Vec<float> finish(Sum sum, const std::byte* strip, int lane,
-                                      const void* operand, Vec<float> addend) {
-    const Vec<float> scales = load(floats_at(strip + offsetof(Header, scales)) + lane);
+  static RNN_INLINE Vec<float> finish(Sum sum, VectorRows rows, const void* operand,
+                                      Vec<float> addend) {
+#if RNN_VECTOR_BYTES == 64
+    asm("" : "+v"(sum));  // or GCC keeps a signed copy of every sum in the loop
+#endif
+    const Vec<float> scales = rows.read<float>(offsetof(Header, scales));
     const Vec<float> product = __builtin_convertvector((Vec<int32_t>)sum, Vec<float>) * scales;
     const Vec<float> scale = splat(rounding(operand).scale);
     // Left to itself the compiler fuses this in some tiles only, whose last bits then differ.
-#if RNN_VECTOR_BYTES == 32
+#if RNN_VECTOR_BYTES == 64
+    return _mm512_fmadd_ps(product, scale, addend);
+#elif RNN_VECTOR_BYTES == 32
     return _mm256_fmadd_ps(product, scale, addend);
 #elif defined(__aarch64__)
     return vfmaq_f32(addend, product, scale);
@@ -166,7 +181,9 @@ struct Int8Format : Instructions {
   }
 
   static RNN_INLINE void store_lowest_bytes(std::byte* to, Vec<float> lanes) {
-#if RNN_VECTOR_BYTES == 32
+#if RNN_VECTOR_BYTES == 64
+    const __m128i bytes = _mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)lanes);
+#elif RNN_VECTOR_BYTES == 32
     const __m256i fours = _mm256_shuffle_epi8((__m256i)lanes, _mm256_set1_epi32(0x0C080400));
     const __m128i bytes =
         _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));

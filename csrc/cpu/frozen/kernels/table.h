@@ -20,16 +20,18 @@ class PackedLinear {
  public:
   static constexpr bool kWritesPadding = true;
   static int64_t result_width(int gates, int64_t units) {
-    return gates * round_up(units, kStripRows);
+    return gates * round_up(units, kBandRows);
   }
   static RNN_INLINE int64_t column(int gates, int64_t, int gate, int64_t unit) {
-    const int64_t lane = kStripVectors > 1 ? unit % kStripRows : 0;
-    return (unit - lane) * gates + gate * kStripRows + lane;
+    const int64_t lane = kBandVectors > 1 ? unit % kBandRows : 0;
+    return (unit - lane) * gates + gate * kBandRows + lane;
   }
 
   PackedLinear(Carver& memory, int gates, Range units, int64_t depth, int64_t, int64_t most_rows)
       : first_strip_(units.begin / kStripRows * gates) {
-    product_.strip_count = result_width(gates, units.size()) / kStripRows;
+    product_.gates = gates;
+    product_.strip_count = gates * ceil_div(units.size(), kStripRows);
+    product_.band_count = gates * ceil_div(units.size(), kBandRows);
     product_.depth = depth;
     product_.scratch = memory.take<std::byte>(most_rows * frozen::scratch_bytes(depth));
     product_.operands = memory.take<const void*>(most_rows);

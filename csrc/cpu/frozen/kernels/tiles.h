@@ -5,25 +5,18 @@
 //   kHeaderBytes, kStepBytes  of a strip; a *step* is as much depth as one multiply_add takes
 //   kLongestRun               of steps that one sum may take
 //   kSpareRegisters           that multiply_add needs
-//   steps(depth), operand(input, depth, scratch), weights(step, lane), element(operand, step),
-//   start(strip, lane, operand), multiply_add(sum, element, weights),
-//   finish(sum, strip, lane, operand, addend)
+//   steps(depth), operand(input, depth, scratch), weights(rows, offset), element(operand, step),
+//   start(rows, operand), multiply_add(sum, element, weights), finish(sum, rows, operand, addend)
+// and optionally sum_lone_row(panel, operand, steps, sums).
 #pragma once
 
-#include "../../kernels/matmul.h"
+#include "panel.h"
 
 namespace cudnnrnn::cpu::RNN_TARGET {
-
-using frozen::kStripRows;
-inline constexpr int kStripVectors = kStripRows / kLanes<float>;
 
 template <class Format>
 int64_t strip_bytes(int64_t depth) {
   return round_up(Format::kHeaderBytes + Format::steps(depth) * Format::kStepBytes, 32);
-}
-
-RNN_INLINE const float* floats_at(const std::byte* bytes) {
-  return reinterpret_cast<const float*>(bytes);
 }
 
 template <class Format>
@@ -36,20 +29,20 @@ class Tiles {
                           product.scratch + r * frozen::scratch_bytes(product.depth));
     }
     const int64_t stride = strip_bytes<Format>(product.depth), steps = Format::steps(product.depth);
-    const int widest = strips_for(product.rows);
-    const EvenSplit columns = kStripVectors == 1 ? into_panels(product.strip_count, widest)
-                                                 : EvenSplit::at_most(product.strip_count, widest);
+    const int widest = bands_for(product.rows);
+    const EvenSplit columns = kBandVectors == 1 ? into_panels(product.band_count, widest)
+                                                : EvenSplit::at_most(product.band_count, widest);
     const EvenSplit runs = EvenSplit::at_most(steps, Format::kLongestRun);
     const int64_t least = columns[columns.parts() - 1].size();
     const EvenSplit by_width[] = {EvenSplit::at_most(product.rows, rows_for(least)),
                                   EvenSplit::at_most(product.rows, rows_for(least + 1))};
     for (int64_t i = 0; i < columns.parts(); ++i) {
-      const Range strips = columns[product.backwards ? columns.parts() - 1 - i : i];
-      const EvenSplit& tiles = by_width[strips.size() - least];
-      const Function* functions = &kFunctions[(strips.size() - 1) * kMostRows];
+      const Range bands = columns[product.backwards ? columns.parts() - 1 - i : i];
+      const EvenSplit& tiles = by_width[bands.size() - least];
+      const Function* functions = &kFunctions[(bands.size() - 1) * kMostRows];
+      const Panel panel(product, stride, bands);
       for (int64_t run = 0; run < runs.parts(); ++run) {
-        const Job job{product.strips + strips.begin * stride, stride, runs[run],
-                      strips.begin * kStripRows};
+        const Job job{panel, runs[run], bands.begin * kBandRows};
         for (int64_t tile = 0; tile < tiles.parts(); ++tile) {
           const Range rows = tiles[tile];
           functions[rows.size() - 1](job, product.operands + rows.begin,
@@ -60,40 +53,39 @@ class Tiles {
   }
 
  private:
-  static constexpr int kMostRows = 6, kMostStrips = Format::kMostVectors / kStripVectors;
+  static constexpr int kMostRows = 6;
+  static constexpr int kMostBands =
+      std::min(Format::kMostVectors, kMostPanelVectors) / kBandVectors;
 
   // A tile keeps its sums, one step's weights and one element in registers.
-  static constexpr int rows_for(int64_t strips) {
-    const int vectors = static_cast<int>(strips) * kStripVectors;
+  static constexpr int rows_for(int64_t bands) {
+    const int vectors = static_cast<int>(bands) * kBandVectors;
     return std::clamp((RNN_REGISTERS - 1 - Format::kSpareRegisters) / vectors - 1, 1, kMostRows);
   }
 
   // A few rows get the widest tile that takes them all at once, so the weights are read once.
-  static constexpr int strips_for(int64_t rows) {
-    constexpr int kUsual = RNN_REGISTERS / 8 / kStripVectors;
-    for (int strips = kMostStrips; strips > kUsual; --strips) {
-      if (rows_for(strips) >= rows) return strips;
+  static constexpr int bands_for(int64_t rows) {
+    constexpr int kUsual = RNN_REGISTERS / 8 / kBandVectors;
+    for (int bands = kMostBands; bands > kUsual; --bands) {
+      if (rows_for(bands) >= rows) return bands;
     }
     // Two tiles of four rows would each have too few sums to hide their latency.
     const bool wider = rows > kMostRows && rows <= 2 * rows_for(kUsual + 1);
-    return std::min(kUsual + wider, kMostStrips);
+    return std::min(kUsual + wider, kMostBands);
   }
 
   struct Job {
-    const std::byte* strips;
-    int64_t stride;
+    const Panel& panel;
     Range steps;
     int64_t column;
   };
   using Function = void (*)(const Job&, const void* const*, float* const*);
 
-  template <int kRows, int kStrips>
+  template <int kRows, int kBands>
   static void tile(const Job& job, const void* const* given, float* const* results) {
-    constexpr int kVectors = kStrips * kStripVectors;
-    const std::byte* const first = job.strips;
-    const int64_t stride = job.stride, begin = job.steps.begin, end = job.steps.end;
-    const auto strip = [&](int v) RNN_INLINE_LAMBDA { return first + v / kStripVectors * stride; };
-    const auto lane = [](int v) RNN_INLINE_LAMBDA { return v % kStripVectors * kLanes<float>; };
+    constexpr int kVectors = kBands * kBandVectors;
+    const Panel panel = job.panel;
+    const bool resumes = job.steps.begin != 0;
 
     const void* operands[kRows];
     typename Format::Sum sums[kRows][kVectors];
@@ -101,23 +93,28 @@ class Tiles {
     for (int r = 0; r < kRows; ++r) {
       operands[r] = given[r];
       RNN_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = Format::start(strip(v), lane(v), given[r]);
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = Format::start(panel[v], given[r]);
     }
 
-    int64_t step = begin;
-    do {
-      const int64_t offset = Format::kHeaderBytes + step * Format::kStepBytes;
-      typename Format::Weights weights[kVectors];
-      RNN_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const auto element = Format::element(operands[r], step);
+    if constexpr (kRows == 1 &&
+                  requires { Format::sum_lone_row(panel, given[0], job.steps, sums[0]); }) {
+      Format::sum_lone_row(panel, given[0], job.steps, sums[0]);
+    } else {
+      int64_t step = job.steps.begin;
+      do {
+        const int64_t offset = Format::kHeaderBytes + step * Format::kStepBytes;
+        typename Format::Weights weights[kVectors];
         RNN_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          if (r == 0) weights[v] = Format::weights(strip(v) + offset, lane(v));
-          Format::multiply_add(sums[r][v], element, weights[v]);
+        for (int r = 0; r < kRows; ++r) {
+          const auto element = Format::element(operands[r], step);
+          RNN_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            if (r == 0) weights[v] = Format::weights(panel[v], offset);
+            Format::multiply_add(sums[r][v], element, weights[v]);
+          }
         }
-      }
-    } while (++step != end);
+      } while (++step != job.steps.end);
+    }
 
     const int64_t column = job.column;
     RNN_UNROLL
@@ -125,9 +122,9 @@ class Tiles {
       float* const out = results[r] + column;
       RNN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const float* addend = begin ? out + v * kLanes<float> : floats_at(strip(v)) + lane(v);
-        store(out + v * kLanes<float>,
-              Format::finish(sums[r][v], strip(v), lane(v), operands[r], load(addend)));
+        float* const to = out + v * kLanes<float>;
+        const Vec<float> addend = resumes ? load(to) : panel[v].read<float>(0);  // or the biases
+        store(to, Format::finish(sums[r][v], panel[v], operands[r], addend));
       }
     }
   }
@@ -139,9 +136,9 @@ class Tiles {
              kIndex / kMostRows + 1>...};
   }
 
-  // Indexed by (strips - 1) * kMostRows + (rows - 1).
+  // Indexed by (bands - 1) * kMostRows + (rows - 1).
   static constexpr auto kFunctions =
-      make_functions(std::make_index_sequence<kMostStrips * kMostRows>{});
+      make_functions(std::make_index_sequence<kMostBands * kMostRows>{});
 };
 
 template <class Format>

@@ -97,7 +97,12 @@ RNN_INLINE V copysign(V x, V sign) {
 
 template <class V>
 RNN_INLINE V sqrt(V x) {
-#if RNN_VECTOR_BYTES == 32
+#if RNN_VECTOR_BYTES == 64
+  if constexpr (kSingle<V>)
+    return _mm512_maskz_sqrt_ps(0xFFFF, x);
+  else
+    return _mm512_maskz_sqrt_pd(0xFF, x);
+#elif RNN_VECTOR_BYTES == 32
   if constexpr (kSingle<V>)
     return _mm256_sqrt_ps(x);
   else
