@@ -170,7 +170,9 @@ def test_functions_to_a_few_units_in_the_last_place(isa, dtype):
     found, _ = _through_states(functions, numbers)
     info = torch.finfo(dtype)
     for function, result in zip(functions, found, strict=True):
-        exact = function(numbers[None])
+        # Torch's own float32 erf is a rough one on AArch64.
+        given = numbers.double() if function is torch.erf else numbers
+        exact = function(given[None]).to(result.dtype)
         slack = 2 * info.eps if function in (torch.sin, torch.cos, torch.logit) else info.tiny
         torch.testing.assert_close(
             result,
