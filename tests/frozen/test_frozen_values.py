@@ -55,6 +55,15 @@ def test_no_bit_depends_on_the_threads_the_batch_or_the_frames(isa, cell, precis
                 assert torch.equal(output[0], expected)
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_no_bit_depends_on_the_batch_in_the_smallest_tiles(isa, precision):
+    frozen = cr.freeze(nn.RNN(100, 5), precision=precision)
+    x = torch.randn(1, 14, 100)
+    whole = frozen(x)[0]
+    for batch in range(1, 14):
+        assert torch.equal(frozen(x[:, :batch])[0], whole[:, :batch])
+
+
 def linear_by_int8(weight, x):
     """Through a relu layer of each sign."""
     layer = cr.RNN(weight.shape[1], 2 * len(weight), nonlinearity="relu", bias=False)

@@ -63,7 +63,12 @@ struct FloatFormat {
   }
   static RNN_INLINE Sum start(VectorRows, const void*) { return Sum{}; }
   static RNN_INLINE void multiply_add(Sum& sum, Vec<float> element, Weights weights) {
+#if RNN_VECTOR_BYTES == 32 && __GNUC__ >= 13
+    // Newer GCCs do not fuse this in a tile of one sum, whose last bits would then differ.
+    sum = _mm256_fmadd_ps(element, weights, sum);
+#else
     sum += element * weights;
+#endif
   }
   static RNN_INLINE Vec<float> finish(Sum sum, VectorRows, const void*, Vec<float> addend) {
     return sum + addend;
