@@ -6,7 +6,7 @@ from ._config import show_config
 from ._convert import convert, revert
 from ._core.version import __version__
 from ._freeze import freeze
-from ._frontend import twins as _twins
+from ._frontend import conversion as _conversion
 from ._ops import flops  # noqa: F401  (the first two register themselves)
 from ._ops import registration as _registration
 from .cells import GRUCell, LSTMCell, RNNCell
@@ -15,7 +15,7 @@ from .recurrent import Recurrent, explain, scan
 
 _registration.register()
 _cudnn.register()
-_twins.register()
+_conversion.register()
 
 __all__ = [
     "GRU",

@@ -18,9 +18,9 @@ from ._core.arguments import Call
 from ._core.call import layer_by_layer
 from ._core.native import ops
 from ._ops.autograd import run_with_gradients
-from ._ops.eager import is_plain, needs_gradient
 from ._ops.step import run_step
-from ._reference.fallback import TORCH_CELLS
+from ._ops.watchers import is_plain, needs_gradient
+from ._reference.stand_by import TORCH_CELLS
 
 Results = Sequence[Tensor] | Tensor | None  # None leaves the call to torch
 # In half precision torch's kernels round at every step, and are at times the faster for it.

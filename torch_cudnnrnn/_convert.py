@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ._frontend import twins
+from ._frontend import conversion
 from ._frontend.options import OUR_OPTIONS
 from ._frontend.weights import has_substituted_weights
 
@@ -80,8 +80,8 @@ def _layer_obstacle(layer: nn.RNNBase, base: type) -> str | None:
 
 def obstacle(module: nn.Module) -> str | None:
     """Why a recurrent module that is not ours must stay as it is."""
-    cls = twins.own_class(module)
-    base = twins.torch_base(cls)
+    cls = conversion.own_class(module)
+    base = conversion.torch_base(cls)
     if base is None:
         if hasattr(module, "original_name"):
             return "it is TorchScript"
@@ -98,7 +98,7 @@ def is_recurrent(module: nn.Module) -> bool:
     name = getattr(module, "original_name", None)
     if name is None and type(module).__module__.startswith("torch."):
         name = type(module).__name__
-    return name in [cls.__name__ for cls in twins.OURS]
+    return name in [cls.__name__ for cls in conversion.OURS]
 
 
 def convert(model: Model) -> Model:
@@ -111,12 +111,12 @@ def convert(model: Model) -> Model:
         found_none = f"convert found no recurrent layer or cell in {type(model).__name__}"
         warnings.warn(f"{found_none}. {_ADVICE}.", stacklevel=2)
     for name, module in recurrent.items():
-        if isinstance(module, twins.Twinned):
+        if isinstance(module, conversion.Twinned):
             continue
         reason = obstacle(module)
         if reason is None:
             try:
-                twins.become_ours(module)
+                conversion.become_ours(module)
             except Exception as error:  # from its metaclass or __init_subclass__
                 reason = f"its class cannot be derived from ({error})"
         if reason:
@@ -128,9 +128,11 @@ def convert(model: Model) -> Model:
 
 def revert(model: Model) -> Model:
     """Undoes `convert`. Changes nothing if any layer is one that torch.nn cannot express."""
-    ours = {name: m for name, m in named_modules(model).items() if isinstance(m, twins.Twinned)}
+    ours = {
+        name: m for name, m in named_modules(model).items() if isinstance(m, conversion.Twinned)
+    }
     for name, module in ours.items():
-        twins.check_revertible(module, f"revert {name or 'the layer'}")
+        conversion.check_revertible(module, f"revert {name or 'the layer'}")
     for module in ours.values():
-        twins.become_torchs(module)
+        conversion.become_torchs(module)
     return model

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 
 from . import _convert
 from ._core.arguments import Call
-from ._frontend import frozen, twins
+from ._frontend import conversion, frozen
 from ._frontend.layer import call_for_packing
 from ._frontend.options import one_of
 from ._frontend.variants import changes, variant_of
@@ -80,7 +80,7 @@ def _weight_names(module: Any) -> list[str]:
 def _obstacle(module: Any, model: nn.Module) -> str | None:
     if any(isinstance(m, Recurrent) and module in {*m.modules()} for m in model.modules()):
         return "Recurrent runs it faster as it is"
-    if not isinstance(module, twins.Twinned):
+    if not isinstance(module, conversion.Twinned):
         if obstacle := _convert.obstacle(module):
             return obstacle
     elif module._is_prepacked:
@@ -128,13 +128,13 @@ def _freeze_one(module: Any, name: str, precision: str) -> str | None:
         if "allocate memory" in str(error):
             raise
         return str(error)
-    if not isinstance(module, twins.Twinned):
+    if not isinstance(module, conversion.Twinned):
         try:
-            twins.become_ours(module)
+            conversion.become_ours(module)
         except Exception as error:  # from its metaclass or __init_subclass__
             return f"its class cannot be derived from ({error})"
     if parametrize.is_parametrized(module):
-        twins.drop_parametrizations(module)
+        conversion.drop_parametrizations(module)
     for each in names:
         module._parameters.pop(each, None)
     module.register_buffer(frozen.BUFFER, packed)

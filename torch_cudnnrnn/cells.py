@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._frontend.conversion import Twinned
 from ._frontend.frozen import run_frozen_cell
 from ._frontend.inputs import state_list
-from ._frontend.twins import Twinned
 from ._frontend.weights import cell_weights
-from ._ops.eager import is_plain
 from ._ops.step import run_step
+from ._ops.watchers import is_plain
 
 __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
 

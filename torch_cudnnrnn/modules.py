@@ -12,11 +12,11 @@ from torch.nn.utils.rnn import PackedSequence
 from ._core.call import ALGORITHMS
 from ._core.private import is_tracing
 from ._frontend import fx
+from ._frontend.conversion import Twinned
+from ._frontend.conversion import new_converted as new_converted  # pickles look for it here
 from ._frontend.frozen import short_layer_call
 from ._frontend.layer import flatten_weights, run_layer
 from ._frontend.options import clip_bounds, one_of, plain_int, skips_input
-from ._frontend.twins import Twinned
-from ._frontend.twins import new_converted as new_converted  # pickles look for it here
 from ._frontend.variants import (
     Default,
     Variant,
@@ -26,7 +26,7 @@ from ._frontend.variants import (
     reset_gains,
 )
 from ._frontend.weights import WeightsByName, current_weights, remove_input_matrices
-from ._reference.fallback import TORCH_CELLS
+from ._reference.stand_by import TORCH_CELLS
 
 __all__ = ["GRU", "LSTM", "RNN"]
 

@@ -47,10 +47,10 @@ def scan(
 
 def explain(step: Step, init: Any, xs: Any) -> str:
     """Says what :func:`scan` runs before, inside and after the loop, or why it is not native."""
-    from ._scan import paths
+    from ._scan import entry
 
     check_call(step, init, xs)
-    return paths.explain(step, init, xs)
+    return entry.explain(step, init, xs)
 
 
 class Recurrent(nn.Module):

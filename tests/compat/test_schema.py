@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_cudnnrnn._core import schemas
 from torch_cudnnrnn._core.arguments import Call
 from torch_cudnnrnn._core.native import ops
-from torch_cudnnrnn._ops.recipe import Recipe, tensors_of
+from torch_cudnnrnn._ops.call_parts import Recipe, tensors_of
 
 V1 = torch._C.parse_schema(
     "torch_cudnnrnn::rnn(Tensor input, Tensor[] states, Tensor[] weights, Tensor? batch_sizes, "

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_cudnnrnn as cr
 from torch_cudnnrnn._cudnn import driver, probe
-from torch_cudnnrnn._reference import fallback
+from torch_cudnnrnn._reference import stand_by
 
 FAULTS = ["wrong_output", "wrong_state_gradient", "wrong_weight_gradient"]
 # With the cudnnDataType_t, and how close a right result comes.
@@ -85,7 +85,7 @@ def test_rounding_at_every_operation_is_no_fault(cell, dtype, bias, skip_input):
     """The stand-in rounds only its results. A GPU rounds more often, though less than this."""
     kind = (cell, False, bias, skip_input, False, False)
     setting = probe.Setting(torch.device("cpu"), dtype, *kind, driver.STANDARD, 0, True)
-    with mock.patch.object(probe, "without_back_end", fallback.checked_reference):
+    with mock.patch.object(probe, "without_back_end", stand_by.checked_reference):
         assert probe._differing_aspect(setting, probe._on_torchs_kernels) is None
 
 

@@ -17,7 +17,7 @@ from torch_cudnnrnn._core.arguments import Call
 from torch_cudnnrnn._core.call import initial_states
 from torch_cudnnrnn._core.native import ops
 from torch_cudnnrnn._reference.gradients import reference_gradients
-from torch_cudnnrnn._reference.loop import reference
+from torch_cudnnrnn._reference.rnn import reference
 
 _DTYPES = [
     torch.float16,

@@ -28,7 +28,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import torch_cudnnrnn as cr
 from torch_cudnnrnn._core.arguments import Call
 from torch_cudnnrnn._core.native import ops
-from torch_cudnnrnn._cudnn.reserve import reserve_bound
+from torch_cudnnrnn._cudnn.reserve_bound import reserve_bound
 from torch_cudnnrnn._ops.cache_tag import TAG, checksum
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")

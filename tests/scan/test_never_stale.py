@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import torch_cudnnrnn as cr
-from torch_cudnnrnn._scan import capture, function
+from torch_cudnnrnn._scan.capture import dynamo
+from torch_cudnnrnn._scan.runtime import run_plan
 
 SCALE = 0.5
 
@@ -75,7 +76,7 @@ def test_changed_globals_classes_and_global_hooks(monkeypatch):
 
 def test_an_annealed_float_is_planned_once(monkeypatch):
     plans = []
-    monkeypatch.setattr(function, "Plan", functools.partial(_counted, plans, function.Plan))
+    monkeypatch.setattr(run_plan, "Plan", functools.partial(_counted, plans, run_plan.Plan))
     init, xs = learn(3, 4), learn(5, 3, 4)
     for rate in torch.linspace(0.1, 0.9, 20).tolist():
         check(lambda h, x, rate=rate: (rate * h + (1 - rate) * x, h / rate), init, xs)
@@ -98,7 +99,7 @@ def test_a_float_that_a_plan_holds():
 
 
 def test_many_sizes_stay_native(monkeypatch):
-    monkeypatch.setattr(capture, "_MOST_GRAPHS", 10)
+    monkeypatch.setattr(dynamo, "_MOST_GRAPHS", 10)
     for size in range(1, 13):
         cell = nn.RNNCell(2, size)
         step = functools.partial(lambda cell, h, x: (cell(x, h) / len(h), None), cell)

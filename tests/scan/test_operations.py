@@ -273,7 +273,7 @@ def test_any_operation_off_the_cycle():
 
 
 def test_large_totals_in_torch_are_made_in_pieces(monkeypatch):
-    monkeypatch.setattr("torch_cudnnrnn._scan.staged._MOST_ELEMENTS_AT_ONCE", 13)
+    monkeypatch.setattr("torch_cudnnrnn._scan.plan.staged_loop._MOST_ELEMENTS_AT_ONCE", 13)
     kernel = learn(2, 1, 3)
 
     def step(h, x):

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from scan_oracle import tensors_in
 
 from torch_cudnnrnn._core.native import ops
-from torch_cudnnrnn._scan.eager import find_plan
 from torch_cudnnrnn._scan.masks import Masks
-from torch_cudnnrnn._scan.native.program import Kind
+from torch_cudnnrnn._scan.program.instructions import Kind
+from torch_cudnnrnn._scan.runtime.eager import find_plan
 
 STEPS = 3
 WORDS = st.integers(-2, 12) | st.sampled_from([60, 2**41, -(2**41), 2**63 - 1, -(2**63)])

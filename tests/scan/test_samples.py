@@ -7,7 +7,7 @@ from scan_oracle import check, loss_of, tensors_in, without_interpreter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_cudnnrnn as cr
-from torch_cudnnrnn._scan import eager, function
+from torch_cudnnrnn._scan.runtime import eager, run_plan
 
 every_sample = pytest.mark.parametrize("make", CASES, ids=lambda make: make.__name__)
 
@@ -40,11 +40,11 @@ def test_staged_in_torch_launches_no_more_than_the_loop(make):
             *case[:3],
             tensors_in(case.init),
             tensors_in(case.xs),
-            function.Masks(False, False),
+            run_plan.Masks(False, False),
             True,
         )
     counts = []
-    for run in lambda: function.run_plan(*planned[:3], False), lambda: loop(*case[:3]):
+    for run in lambda: run_plan.run_plan(*planned[:3], False), lambda: loop(*case[:3]):
         with Launches() as launches:
             loss = loss_of(tensors_in(run()))
             if case.learned:

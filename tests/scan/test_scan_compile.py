@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import torch_cudnnrnn as cr
-from torch_cudnnrnn._scan import compiled
+from torch_cudnnrnn._scan.runtime import compiled
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

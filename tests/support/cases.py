@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import torch_cudnnrnn as cr
 from torch_cudnnrnn._core.native import ops
 from torch_cudnnrnn._frontend import stack
-from torch_cudnnrnn._reference.loop import reference
+from torch_cudnnrnn._reference.rnn import reference
 
 CELLS = ["lstm", "gru", "rnn_tanh", "rnn_relu"]
 LAYOUTS = ["dense", "transposed", "sliced", "misaligned"]

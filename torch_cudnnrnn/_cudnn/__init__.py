@@ -7,7 +7,7 @@ reads torch's switches, which the stable ABI cannot, and brings every other call
 from .._core.back_ends import BACK_ENDS, BackEnd
 from .._core.native import library
 from .kernels import HOST_RESERVED_LENGTH, KERNELS, run_backward, run_forward
-from .reserve import reserve_bound
+from .reserve_bound import reserve_bound
 
 CUDNN = BackEnd(
     reserve_bound,

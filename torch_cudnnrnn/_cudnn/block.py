@@ -14,7 +14,7 @@ from .._core.call import Layout, layout_of, plain_call, replace, weight_shapes
 from .._core.native import ops
 from .._core.private import copy_all
 from .._ops.autocast import cast_each
-from .._ops.eager import is_unwatched
+from .._ops.watchers import is_unwatched
 from . import driver, runtime
 
 

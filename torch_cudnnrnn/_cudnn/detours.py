@@ -12,8 +12,8 @@ from .._core.arguments import Backward, Call
 from .._core.call import differentiable, initial_states, map_differentiable, replace
 from .._core.native import ops
 from .._core.private import autograd_inside_kernel
-from .._reference.fallback import warn_off_cudnn, without_back_end
-from .._reference.loop import reference
+from .._reference.rnn import reference
+from .._reference.stand_by import warn_off_cudnn, without_back_end
 from . import oversized, probe, runtime
 from .driver import CELLS, STANDARD
 

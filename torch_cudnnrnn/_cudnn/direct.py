@@ -6,8 +6,8 @@ from .._core.arguments import Call
 from .._core.back_ends import back_end
 from .._core.native import ops
 from .._ops.autograd import run_with_gradients
-from .._ops.eager import is_unwatched, needs_gradient
-from .._ops.recipe import tensors_of
+from .._ops.call_parts import tensors_of
+from .._ops.watchers import is_unwatched, needs_gradient
 from . import kernels, mappings
 
 

@@ -14,8 +14,8 @@ from .._core.call import (
 )
 from .._core.cells import CELLS
 from .._core.native import ops
-from .._reference.loop import through_padding
-from .reserve import MOST_SLOTS_PER_STEP
+from .._reference.rnn import through_padding
+from .reserve_bound import MOST_SLOTS_PER_STEP
 
 MOST_STEPS = 65535
 MOST_ELEMENTS = 2**31 - 1  # cuDNN counts in 32 bits

@@ -21,8 +21,8 @@ from .._core.call import (
 from .._core.native import ops
 from .._core.private import autograd_inside_kernel
 from .._core.threads import on_new_thread
-from .._reference.fallback import torch_can_express, without_back_end
-from .._reference.loop import reference
+from .._reference.rnn import reference
+from .._reference.stand_by import torch_can_express, without_back_end
 from . import driver, runtime
 from .driver import STANDARD, Choice
 

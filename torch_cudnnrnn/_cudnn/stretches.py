@@ -16,7 +16,7 @@ from torch import Tensor
 from .._core.arguments import Call
 from .._core.call import directions
 from . import runtime
-from .reserve import MOST_SLOTS_PER_STEP
+from .reserve_bound import MOST_SLOTS_PER_STEP
 
 Indices = NDArray[np.int64]
 _PLANS_KEPT = 8  # each holds about 24 bytes of the device's memory for each step of a sequence

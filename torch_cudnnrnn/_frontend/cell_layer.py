@@ -104,7 +104,7 @@ def _is_state(cell: Any, arguments: Any, pair: Any) -> bool:
     """(h, c) and (output, state) look alike. Only the cell knows which it takes back."""
     if pair[0] is None:
         return False
-    from .._scan.probe import takes_back
+    from .returned_pair import takes_back
 
     tensors = leaves("cell's result", (arguments, pair))
     cell = id(cell) if is_dynamo_compiling() and isinstance(cell, nn.Module) else cell

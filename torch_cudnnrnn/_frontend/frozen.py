@@ -15,8 +15,8 @@ from .._core.native import ops
 from .._core.private import any_autocast, autocast_is_on, is_tracing
 from .._core.tangents import has_tangent
 from .._ops.autocast import is_cast
-from .._ops.eager import is_plain, needs_gradient
 from .._ops.frozen import NO_GRADIENT
+from .._ops.watchers import is_plain, needs_gradient
 from . import inputs
 
 # The order is part of the stored format, as is all of csrc/cpu/frozen/image.cpp's header.

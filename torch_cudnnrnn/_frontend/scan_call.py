@@ -47,7 +47,7 @@ def checked_scan(
         resets = as_step_tensor("resets", resets, inputs[0], 2)
     check_shapes(states, inputs, lengths, resets)
 
-    from .._scan import paths
+    from .._scan import entry
 
-    final, ys = paths.run_scan(step, init, xs, lengths, resets, reverse, strict)
+    final, ys = entry.run_scan(step, init, xs, lengths, resets, reverse, strict)
     return rebuild(init, iter(final)), ys

@@ -14,7 +14,7 @@ from .._core.native import ops
 from .._core.private import autocast_is_on, compiling
 from .._ops.autocast import is_cast
 from .._reference.cells import STEPS, Variation, Weights, input_product
-from .._reference.loop import through_padding
+from .._reference.rnn import through_padding
 from .scan_call import checked_scan
 from .stack import check_state_count
 from .variants import Variant, check_rates

@@ -28,7 +28,7 @@ from .._cudnn import direct
 from .._cudnn.block import cast_into_block
 from .._ops.autocast import cast_each, with_autocast
 from .._ops.onnx import as_onnx_nodes
-from .._reference.fallback import checked_reference, torch_can_express, without_back_end
+from .._reference.stand_by import checked_reference, torch_can_express, without_back_end
 
 _rnn = ops.rnn.default
 

@@ -17,9 +17,9 @@ from .._core.native import ops
 from .._core.tangents import has_tangent
 from .._reference.gradients import pull_back, reference_gradients
 from . import vmap
-from .curvature import second_derivatives
-from .eager import is_unwatched
-from .recipe import STEP_COUNT, Recipe, Wants, tensors_of
+from .call_parts import STEP_COUNT, Recipe, Wants, tensors_of
+from .second_derivatives import second_derivatives
+from .watchers import is_unwatched
 
 
 def is_traced(input: Tensor) -> bool:

@@ -12,7 +12,7 @@ from .._core.call import state_widths
 from .._core.native import ops
 from .._core.tangents import has_tangent
 from .cache_tag import tag_compile_caches
-from .eager import needs_gradient
+from .watchers import needs_gradient
 
 NO_GRADIENT = (
     "a frozen layer has no gradient with respect to its input or hx: "

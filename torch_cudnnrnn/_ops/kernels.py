@@ -11,12 +11,12 @@ from .._core.arguments import Call, split_backward
 from .._core.call import differentiable, initial_states, replace
 from .._core.native import ops
 from .._core.tangents import has_tangent
-from .._reference.fallback import checked_reference
+from .._reference.stand_by import checked_reference
 from .autocast import with_autocast
 from .autograd import TransformableForward, run_with_gradients, wanted_reference_gradients
-from .eager import needs_gradient
+from .call_parts import Recipe, tensors_of
 from .onnx import as_onnx_nodes
-from .recipe import Recipe, tensors_of
+from .watchers import needs_gradient
 
 
 def _without_autocast(call: Call) -> list[Tensor]:

@@ -15,8 +15,8 @@ from .._core.cells import CELLS
 from .._core.native import ops
 from .._core.private import is_legacy_batched
 from .._reference.gradients import pull_back
-from .._reference.loop import reference
-from .eager import is_plain, needs_gradient
+from .._reference.rnn import reference
+from .watchers import is_plain, needs_gradient
 
 _forward, _backward = ops.cell_forward.default, ops.cell_backward.default
 

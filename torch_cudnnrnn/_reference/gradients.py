@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.arguments import Call
 from .._core.call import differentiable, with_differentiable
 from .._core.private import autocast_is_on, transforms_active
-from .loop import reference
+from .rnn import reference
 
 
 def pull_back(

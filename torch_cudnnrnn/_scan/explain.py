@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from .eager import find_plan
 from .errors import NotNativeError
-from .graph import VIEWS, Node, ancestors
-from .loop import call_step
+from .graph.nodes import VIEWS, Node, ancestors
 from .masks import Masks
-from .native.placement import NativeLoop
-from .staged import StagedLoop
+from .plan.staged_loop import StagedLoop
+from .python_loop import call_step
+from .runtime.eager import find_plan
+from .targets.placement import NativeLoop
 from .trees import leaves, rebuild
 
 _UNREMARKABLE = VIEWS | {"getitem", "clone", "full", "constant"}

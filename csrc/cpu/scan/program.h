@@ -1,4 +1,4 @@
-// A step program: strided loops over one row of the batch. _scan/encode.py writes them.
+// A step program: strided loops over one row of the batch. _scan/targets/cpu writes them.
 #pragma once
 
 #include <cstdint>

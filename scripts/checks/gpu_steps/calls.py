@@ -16,7 +16,7 @@ from torch_cudnnrnn._core.call import (
 from torch_cudnnrnn._core.native import ops
 from torch_cudnnrnn._cudnn import driver, runtime
 from torch_cudnnrnn._frontend.flat import to_weights, total_size
-from torch_cudnnrnn._reference.loop import reference
+from torch_cudnnrnn._reference.rnn import reference
 
 
 def random_call(

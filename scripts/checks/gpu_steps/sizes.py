@@ -9,7 +9,7 @@ from torch_cudnnrnn._core.call import Layout
 from torch_cudnnrnn._core.cells import CELLS
 from torch_cudnnrnn._core.native import ops
 from torch_cudnnrnn._cudnn.driver import CODES
-from torch_cudnnrnn._cudnn.reserve import reserve_bound
+from torch_cudnnrnn._cudnn.reserve_bound import reserve_bound
 
 from . import attempt
 from .calls import choice, packed, random_call

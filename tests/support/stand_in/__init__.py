@@ -18,7 +18,7 @@ from torch.utils import cpp_extension
 from torch_cudnnrnn._core.back_ends import BACK_ENDS
 from torch_cudnnrnn._cudnn import CUDNN, algorithms, driver, probe, runtime, stretches
 from torch_cudnnrnn._cudnn.kernels import KERNELS
-from torch_cudnnrnn._reference import fallback
+from torch_cudnnrnn._reference import stand_by
 
 SWITCHES = (
     "extra_reserve",
@@ -102,7 +102,7 @@ def forget():
     """What the back end has found out about the device."""
     for module in (probe, algorithms, stretches):
         module.forget()
-    fallback.warn_off_cudnn.cache_clear()
+    stand_by.warn_off_cudnn.cache_clear()
 
 
 def reset_counters():

@@ -1,0 +1,161 @@
+"""Second derivatives of the `rnn` operator, as one scan and its backward.
+
+The first derivative maps the results' gradients g to J'g. Given a gradient v for that, its own
+gradients are those of g'Jv, and Jv is a recurrence too: the cell with a tangent for each state.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core import private
+from .._core.arguments import Call
+from .._core.call import (
+    differentiable,
+    directions,
+    initial_states,
+    named_weights,
+    replace,
+    with_differentiable,
+)
+from .._reference.cells import STEPS, Variation, input_product, plain
+from .._reference.gradients import pull_back
+from .._reference.rnn import through_padding
+from .._scan.errors import NotNativeError
+from .watchers import is_plain
+
+# For fewer, the reference costs less than a plan.
+_LEAST_STEPS = 8
+Maybe = Sequence[Tensor | None]
+
+
+def _tangent_step(tensors: Sequence[Tensor], kind: Variation, roles: Any, moved: Any) -> Any:
+    """`tensors` are the weights with those roles, then the tangents of those that are `moved`."""
+
+    def step(carried: Sequence[Tensor], xs: Sequence[Tensor]) -> Any:
+        count = len(carried) // 2
+        with torch.enable_grad():
+            x, *states = (_tracked(tensor) for tensor in (xs[0], *carried[:count]))
+            weights = {
+                role: _tracked(t) if role in moved else t
+                for role, t in zip(roles, tensors, strict=False)
+            }
+            new = STEPS[kind.cell](
+                input_product(kind.cell, x, weights), states[0], states, weights, kind
+            )
+            # Forward mode by two reverse passes, since a dual level would be open for all threads.
+            sources = [*states, *[x] * (len(xs) - 1), *[weights[role] for role in moved]]
+            probes = [torch.zeros_like(state, requires_grad=True) for state in new]
+            pulled = torch.autograd.grad(new, sources, probes, create_graph=True)
+            given = [*carried[count:], *xs[1:], *tensors[len(roles) :]]
+            tangents = torch.autograd.grad(pulled, probes, given, create_graph=True)
+        return [*new, *tangents], [new[0], tangents[0]]
+
+    return step
+
+
+def _tracked(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
+@functools.cache
+def _scanner() -> Any:
+    if private.lacking_for_scan():
+        return None
+    from .._scan.runtime.explicit import DirectStep
+
+    return DirectStep(_tangent_step)
+
+
+def _push_forward(call: Call, tangents: Maybe) -> list[Tensor]:
+    """Jv, for the output and the final states. None stands for zeros."""
+    along: Any = with_differentiable(call, tangents)  # type: ignore[arg-type]
+    if call.batch_sizes is None:
+        return _push_through_stack(call, along)
+    # The tangent is padded beside the input.
+    width = call.input.shape[-1]
+    joined = call.input if along.input is None else torch.cat([call.input, along.input], -1)
+
+    def run(padded: Call) -> list[Tensor]:
+        x, *rest = padded.input.split(width, -1)
+        return _push_through_stack(replace(padded, input=x), replace(along, input=(*rest, None)[0]))
+
+    return through_padding(replace(call, input=joined), call.batch_sizes, run)
+
+
+def _push_through_stack(call: Call, along: Any) -> list[Tensor]:
+    starts, count = initial_states(call), directions(call)
+    given = along.states or [None] * len(starts)
+    starts = [
+        *starts,
+        *[torch.zeros_like(s) if t is None else t for s, t in zip(starts, given, strict=True)],
+    ]
+    passes = list(zip(named_weights(call), named_weights(along), strict=True))
+    flowing, finals = [t for t in (call.input, along.input) if t is not None], []
+    for layer in range(call.num_layers):
+        outputs = []
+        for index in range(layer * count, (layer + 1) * count):
+            weights, tangents = passes[index]
+            moved = {role: tangent for role, tangent in tangents.items() if tangent is not None}
+            results = _scanner().scan(
+                [*weights.values(), *moved.values()],
+                (plain(call), tuple(weights), tuple(moved)),
+                [state[index] for state in starts],
+                *(flowing, call.lengths, call.resets, index % count == 1),
+            )
+            finals.append(results[len(starts) // 2 : len(starts)])
+            outputs.append(results[len(starts) :])
+        flowing = [
+            parts[0] if count == 1 else torch.cat(parts, -1) for parts in zip(*outputs, strict=True)
+        ]
+    return [flowing[1], *map(torch.stack, zip(*finals, strict=True))]
+
+
+def second_derivatives(
+    call: Call, grads: Maybe, tangents: Maybe, needs: Sequence[bool]
+) -> tuple[Maybe, Maybe] | None:
+    """The gradients of `grads`, and of those of differentiable(call) that `needs` marks, given a
+    tangent for each of the latter. None where the reference must serve."""
+    tensors, dtype = differentiable(call), call.input.dtype
+    steps = len(call.input if call.batch_sizes is None else call.batch_sizes)
+    given = [t for t in (*tensors, *grads, *tangents) if t is not None]
+    if (
+        torch.is_grad_enabled()
+        or steps < _LEAST_STEPS
+        or not call.input.is_cpu
+        or not call.input.numel()
+        or not is_plain(given)
+        or any(map(private.is_legacy_batched, given))
+        or _scanner() is None
+    ):
+        return None
+
+    def widened(tensor: Any) -> Any:
+        return tensor if tensor is None or dtype == torch.float64 else tensor.float()
+
+    pushed: list[Tensor] = []
+
+    def push(*aliases: Tensor) -> list[Tensor]:
+        chosen = iter(aliases)
+        own = [
+            widened(next(chosen) if need else t.detach())
+            for t, need in zip(tensors, needs, strict=True)
+        ]
+        along = [t if t is None else widened(t.detach()) for t in tangents]
+        pushed.extend(
+            result.to(dtype) for result in _push_forward(with_differentiable(call, own), along)
+        )
+        return [result for result, grad in zip(pushed, grads, strict=False) if grad is not None]
+
+    wanted = [tensor for tensor, need in zip(tensors, needs, strict=True) if need]
+    try:
+        found = iter(
+            pull_back(push, wanted, [g for g in grads if g is not None]) if wanted else push()
+        )
+    except NotNativeError:
+        return None
+    of_grads = [None if grad is None else pushed[i].detach() for i, grad in enumerate(grads)]
+    return of_grads, [next(found) if need else None for need in needs]

@@ -1,0 +1,192 @@
+"""Has Dynamo trace a step, and later only check its guards and fetch what it closes over."""
+
+import functools
+import itertools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.compiler import is_dynamo_compiling
+
+from ..._core import private
+from ..errors import CHANGES_OUTSIDE, NotNativeError, users_line
+from ..plan.forward import planning
+from ..runtime.compiled import traced_scan, whole_scan
+from ..runtime.fallback import owner_of
+from ..trees import leaves, rebuild, signature
+from .step_graph import Operands, StepGraph
+from .traced_code import Methods, inspect_code
+
+_MOST_GRAPHS = _MOST_SHAPES = 64
+_names = itertools.count()
+
+
+def _trace(step: Any, init: Any, xs: Any) -> Any:
+    # Dynamo runs this as it is when no guard holds.
+    if not is_dynamo_compiling():
+        return None
+    states, y = traced_scan(step, init, xs, None, None, False, False)
+    return states[0], y
+
+
+def _fetcher(module: fx.GraphModule, example: Any) -> Callable[..., Any]:
+    """A Dynamo back end. In place of each result it returns the step's graph and its operands."""
+    call = next(node for node in module.graph.nodes if node.target is whole_scan)
+    graph = StepGraph(getattr(module, call.args[0].target))
+    count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
+    outer, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in itertools.takewhile(lambda node: node is not call, module.graph.nodes):
+        if node is not call.args[0]:
+            copies[node] = outer.node_copy(node, copies.__getitem__)
+    outer.output(fx.node.map_arg(call.args[1:], copies.__getitem__))
+    operands = fx.GraphModule(module, outer).forward
+    codes = private.traced_code()
+    return lambda *inputs: (
+        [types.SimpleNamespace(graph=graph, codes=codes, given=operands(*inputs))] * count
+    )
+
+
+def _circumstances(thing: Any, depth: int = 3) -> Any:
+    """What may decide whether Dynamo can trace it. Dynamo keeps no guards for a failure."""
+    if isinstance(thing, torch.nn.Module):
+        return id(thing), type(thing), thing.training
+    if isinstance(thing, (bool, str, type(None))):
+        return thing
+    if isinstance(thing, functools.partial):
+        parts = [thing.func, *thing.args, *thing.keywords.values()]
+    elif isinstance(thing, types.MethodType):
+        parts = [thing.__func__, thing.__self__]
+    elif isinstance(thing, types.FunctionType):
+        parts = [*(thing.__defaults__ or ()), *map(_contents, thing.__closure__ or ())]
+    else:
+        return thing if isinstance(thing, types.BuiltinFunctionType) else type(thing)
+    return getattr(thing, "__code__", None), *[_circumstances(p, depth - 1) for p in parts if depth]
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+def _example(tree: Any, leading: tuple[int, ...]) -> Any:
+    """Guards on the caller's own tensors would see their length, strides and aliasing."""
+    with torch.inference_mode(False):
+        made = [
+            torch.zeros((), dtype=t.dtype, device=t.device).expand(
+                leading + t.shape[len(leading) :]
+            )
+            for t in leaves("", tree)
+        ]
+        grad = torch.is_grad_enabled()
+    return rebuild(tree, (t.requires_grad_(grad and t.is_floating_point()) for t in made))
+
+
+class _Captures:
+    """The graphs of one step's code."""
+
+    def __init__(self) -> None:
+        self._examples: dict[Any, Any] = {}
+        self._failures: dict[Any, tuple[str, bool]] = {}
+        self._renew()
+
+    def _renew(self) -> None:
+        """Dynamo keeps graphs, and its limit on them, by code object."""
+        code = _trace.__code__.replace(co_name=f"scan_{next(_names)}")
+        function = types.FunctionType(
+            code, {name: globals()[name] for name in ("__name__", "__builtins__", *code.co_names)}
+        )
+        self._compile = torch.compile(function, backend=_fetcher, fullgraph=True)
+        self._look_up = private.only_compiled_code(function)
+        self._graphs = 0
+        self._methods = Methods()
+
+    def fetch(self, step: Any, init: Any, xs: Any, retry: bool) -> Any:
+        key = signature(init), signature(xs, 1), torch.is_grad_enabled()
+        if (examples := self._examples.get(key)) is None:
+            if len(self._examples) >= _MOST_SHAPES:
+                self._examples = {}
+            examples = self._examples[key] = _example(init, ()), _example(xs, (2,))
+        if self._methods.have_changed():
+            self._renew()
+        found = self._look_up(step, *examples)
+        if found is not None:
+            return found
+        key = key, private.any_autocast(), _circumstances(step)  # type: ignore[assignment]
+        with planning:
+            if retry or key not in self._failures:
+                try:
+                    return self._trace_anew(step, examples)
+                except Exception as error:
+                    if len(self._failures) >= _MOST_SHAPES:
+                        self._failures.clear()
+                    self._failures[key] = _explain_failure(error)
+            reason, uncertain = self._failures[key]
+        raise NotNativeError(reason, uncertain=uncertain)
+
+    def _trace_anew(self, step: Any, examples: Any) -> Any:
+        if self._graphs >= _MOST_GRAPHS:
+            self._renew()
+        self._graphs += 1
+        with private.careful_tracing():
+            try:
+                found = self._compile(step, *examples)
+            except Exception:
+                if self._graphs == 1:
+                    raise
+                # A number that has changed became a symbol, which not all Python can take.
+                with private.sizes_as_given():
+                    found = self._compile(step, *examples)
+        if found is None:
+            raise NotNativeError("Dynamo is switched off")
+        graph = found[0].graph
+        try:
+            inspect_code(found[0].codes, graph.stack_traces(), self._methods)
+        except NotNativeError as problem:
+            graph.obstacle = str(problem)
+        return found
+
+
+_PLAIN_REASONS = {
+    "Data-dependent": "it branches on a tensor's value",
+    "data-dependent": "it branches on a tensor's value",
+    "side effect": "it changes something outside itself",
+    "side-effect": "it changes something outside itself",
+    "SideEffects": "it changes something outside itself",
+    "input mutation": f"it {CHANGES_OUTSIDE}",
+}
+
+
+def _explain_failure(error: BaseException) -> tuple[str, bool]:
+    chain = [error]
+    while cause := chain[-1].__cause__:
+        chain.append(cause)
+    text = "\n".join(map(str, reversed(chain)))
+    frames: Any = next(filter(None, [getattr(e, "real_stack", None) for e in chain[::-1]]), [])
+    line = users_line([(frame.filename, frame.lineno) for frame in frames])
+    plain = next((reason for words, reason in _PLAIN_REASONS.items() if words in text), None)
+    lines = [line.strip() for line in text.splitlines() if line.strip()] or [type(error).__name__]
+    detail = next(
+        (t.removeprefix("Explanation: ") for t in lines if t.startswith("Explanation: ")), lines[0]
+    )
+    reason = plain or f"Dynamo cannot trace it ({detail.rstrip('.')[:300]})"
+    return reason + (f", at {line}" if line else ""), plain is None
+
+
+_captures: dict[Any, _Captures] = {}
+
+
+def capture(step: Any, init: Any, xs: Any, retry: bool) -> tuple[StepGraph, Operands, Any]:
+    """The step's graph, what it closes over now, and something with the structure of y."""
+    function = getattr(step, "func", step)
+    key = getattr(function, "__code__", None), type(owner_of(step))
+    if key not in _captures:
+        with planning:
+            if len(_captures) >= 1024:
+                del _captures[next(iter(_captures))]
+            _captures.setdefault(key, _Captures())
+    found, y = _captures[key].fetch(step, init, xs, retry)
+    return found.graph, found.graph.operands(found.given), y

@@ -1,0 +1,155 @@
+"""Writes down the ATen operations that run on real tensors."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core.private import for_scan, storage_identity, written_arguments
+from ..errors import CHANGES_OUTSIDE, NotNativeError
+from .nodes import Node, aten, is_random, map_nodes, name_of
+from .noise import Draw, forked_generator, from_draws
+
+
+def _place(tensor: Tensor) -> Any:
+    """Two tensors at one place are one value, whichever of autograd's aliases they are."""
+    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+        raise NotNativeError("it makes a sparse or conjugated tensor")
+    layout = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+    return storage_identity(tensor), layout
+
+
+class Tracer(for_scan("TorchDispatchMode")):  # type: ignore[misc,valid-type]
+    def __init__(self) -> None:
+        super().__init__()
+        self.line = ""
+        self.nodes: list[Node] = []
+        # Also keeps the tensors alive, so that no place is used twice.
+        self.values: dict[Node, Any] = {}
+        self._by_place: dict[Any, Node] = {}
+
+    def bind(self, node: Node, value: Any) -> Any:
+        self.values[node] = value
+        if isinstance(value, Tensor):
+            self._by_place.setdefault(_place(value), node)
+        return value
+
+    def node_of(self, tensor: Tensor) -> Node:
+        if (node := self._by_place.get(_place(tensor))) is None:
+            if tensor.requires_grad:
+                raise NotNativeError("it uses a tensor that Dynamo did not report", self.line)
+            node = Node("constant", like=tensor)
+            node.args = (tensor,)
+            self.bind(node, tensor)
+        return node
+
+    def as_nodes(self, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        named = {key: map_nodes(value, self.node_of, Tensor) for key, value in kwargs.items()}
+        return map_nodes(args, self.node_of, Tensor), named
+
+    def note(self, op: Any, args: Any, kwargs: Any, result: Any) -> Node:
+        """Takes arguments that are nodes already."""
+        single = isinstance(result, Tensor)
+        like = result if single else None
+        node = Node(op, args, kwargs, like=like, varying=is_random(op), line=self.line)
+        self.nodes.append(node)
+        self.bind(node, result)
+        for index, item in enumerate(() if single or result is None else result):
+            if isinstance(item, Tensor):
+                self.note(operator.getitem, (node, index), {}, item)
+        return node
+
+
+class RawTracer(Tracer):
+    """Keeps writes in place as they come. Refuses what cannot be repeated for another step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.writes = False
+        self.draws: dict[Node, Draw] = {}
+        self.random: list[Node] = []  # the draws and the other random results, in order
+        self.read: list[Node] = []  # fixed inputs whose number the graph holds
+        self._inputs: set[Any] = set()
+
+    def add_input(self, word: str, tensor: Tensor, varying: bool) -> Node:
+        node = Node(word, like=tensor, varying=varying)
+        self._inputs.add(storage_identity(tensor))
+        self.bind(node, tensor)
+        return node
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is aten.lift_fresh.default:
+            op = aten.clone.default  # the step may write to it
+        if name_of(op) == "_local_scalar_dense":
+            node = self.node_of(args[0])
+            if node.op == "input" and not node.varying:
+                self.read.append(node)
+                return op(*args)
+        self._check(op, args, kwargs)
+        if is_random(op):
+            return self._random(op, args, kwargs)
+        given = self.as_nodes(args, kwargs)
+        result = op(*args, **kwargs)
+        if torch.Tag.inplace_view in op.tags:
+            op = _out_of_place(op, self.line)
+        if not isinstance(result, (Tensor, tuple, list)):
+            if result is None:  # a check, which must hold at every step
+                raise NotNativeError(f"{name_of(op)} has no result but its effect", self.line)
+            return result
+        self.note(op, *given, result)
+        return result
+
+    def _check(self, op: Any, args: Any, kwargs: Any) -> None:
+        name = name_of(op)
+        if not hasattr(op, "tags"):
+            raise NotNativeError(f"it calls {name}", self.line)
+        by_index = name == "index" and not any(
+            index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]
+        )
+        if torch.Tag.data_dependent_output in op.tags or (
+            torch.Tag.dynamic_output_shape in op.tags and not by_index
+        ):
+            raise NotNativeError(f"{name} makes a number or a shape from data", self.line)
+        if name.startswith("as_strided"):
+            raise NotNativeError(f"{name} depends on how a tensor lies in memory", self.line)
+        if torch.Tag.inplace_view in op.tags:
+            return
+        written = written_arguments(op, args, kwargs)
+        if name.endswith("batch_norm") and len(args) > 5 and args[5] is True:
+            written += [arg for arg in args[3:5] if arg is not None]  # which its schema hides
+        for tensor in written:
+            if storage_identity(tensor) in self._inputs or self.node_of(tensor).op == "constant":
+                raise NotNativeError(f"{name} {CHANGES_OUTSIDE}", self.line)
+            self.writes = True
+
+    def _random(self, op: Any, args: Any, kwargs: Any) -> Any:
+        with self:
+            result = from_draws(op, args, kwargs, self._draw)
+        if result is not NotImplemented:
+            return result
+        given = self.as_nodes(args, kwargs)
+        with forked_generator(args):
+            result = op(*args, **kwargs)
+        if not isinstance(result, Tensor) or written_arguments(op, args, kwargs):
+            raise NotNativeError(f"{name_of(op)} draws random numbers of its own", self.line)
+        self.random.append(self.note(op, *given, result))
+        return result
+
+    def _draw(self, draw: Draw) -> Tensor:
+        # Ones are in the range of every distribution's users, and leave the generator alone.
+        example = torch.ones(draw.shape, dtype=draw.dtype, device=draw.device)
+        self._by_place.pop(_place(example))
+        node = self.add_input("noise", example, varying=True)
+        self.draws[node] = draw
+        self.random.append(node)
+        return example.clone()
+
+
+def _out_of_place(op: Any, line: str) -> Callable[..., Any]:
+    name, overload = str(op).split(".")[1:]
+    if name not in ("squeeze_", "unsqueeze_", "t_", "transpose_", "detach_"):
+        raise NotNativeError(f"{name} changes how a tensor lies in memory", line)
+    return getattr(getattr(aten, name[:-1]), "int" if name == "transpose_" else overload)  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Decides when each part of a step runs, forward and backward, and checks the outcome."""

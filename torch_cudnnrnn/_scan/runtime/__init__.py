@@ -1,0 +1,1 @@
+"""Runs a scan: eagerly, in a compiled graph, in an exported one, or as the Python loop."""
