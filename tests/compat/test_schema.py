@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_cudnnrnn._core import schemas
 from torch_cudnnrnn._core.arguments import Call
 from torch_cudnnrnn._core.native import ops
-from torch_cudnnrnn._ops.call_parts import Recipe, tensors_of
+from torch_cudnnrnn._ops.call_template import CallTemplate, tensors_of
 
 V1 = torch._C.parse_schema(
     "torch_cudnnrnn::rnn(Tensor input, Tensor[] states, Tensor[] weights, Tensor? batch_sizes, "
@@ -45,4 +45,4 @@ def test_every_tensor_of_the_schema_reaches_autograd_and_vmap():
     types = {argument.name: str(argument.type) for argument in ops.rnn.default._schema.arguments}
     call = Call(*([name] if kind.startswith("List") else name for name, kind in types.items()))
     assert tensors_of(call) == [name for name, kind in types.items() if "Tensor" in kind]
-    assert Recipe(call).call(tensors_of(call)) == call
+    assert CallTemplate(call).call(tensors_of(call)) == call

@@ -31,8 +31,8 @@ class Call(NamedTuple):
     algorithm: str
 
 
-class Backward(NamedTuple):
-    """What follows a Call in the backward operators."""
+class BackwardArguments(NamedTuple):
+    """The arguments that follow those of a Call in the backward operators."""
 
     output: Tensor | None  # only cuDNN reads it
     reserve_space: Tensor
@@ -64,14 +64,17 @@ class FrozenCall(NamedTuple):
 
 
 CALL_LENGTH = len(Call._fields)
-BACKWARD_END = CALL_LENGTH + len(Backward._fields)
+BACKWARD_END = CALL_LENGTH + len(BackwardArguments._fields)
 # The positions of the tensors that say how to run the steps, as lengths does. They get no gradient.
 STEP_TENSORS = tuple(
     i for i, kind in enumerate(Call.__annotations__.values()) if kind == Tensor | None
 )
 
 
-def split_backward(arguments: Sequence[Any]) -> tuple[Call, Backward, Tensor, bool]:
+def split_backward(arguments: Sequence[Any]) -> tuple[Call, BackwardArguments, Tensor, bool]:
     """Names the arguments of `rnn_backward`, as far as host_reserved and sole_user."""
-    call, backward = Call(*arguments[:CALL_LENGTH]), Backward(*arguments[CALL_LENGTH:BACKWARD_END])
+    call, backward = (
+        Call(*arguments[:CALL_LENGTH]),
+        BackwardArguments(*arguments[CALL_LENGTH:BACKWARD_END]),
+    )
     return call, backward, arguments[BACKWARD_END], arguments[BACKWARD_END + 1]

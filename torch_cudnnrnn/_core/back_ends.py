@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .arguments import Backward, Call
+from .arguments import BackwardArguments, Call
 from .call import directions
 from .native import ops
 
@@ -18,7 +18,7 @@ class BackEnd(NamedTuple):
     # The kernels of rnn_forward and rnn_backward, where they are Python functions. A call that
     # nothing watches goes straight to them.
     forward: Callable[[Call, int | None], list[Tensor]] | None = None
-    backward: Callable[[Call, Backward, Tensor, bool, bool], list[Tensor]] | None = None
+    backward: Callable[[Call, BackwardArguments, Tensor, bool, bool], list[Tensor]] | None = None
 
 
 def _engine_reserve_bytes(call: Call) -> int:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .arguments import STEP_TENSORS, Backward, Call
+from .arguments import STEP_TENSORS, BackwardArguments, Call
 from .cells import CELLS
 
 ALGORITHMS = (
@@ -130,7 +130,7 @@ def initial_states(call: Call) -> list[Tensor]:
     return [call.input.new_zeros(shape) for shape in state_shapes(call, batch_size(call))]
 
 
-def wanted_shapes(call: Call, backward: Backward) -> list[tuple[int, ...]]:
+def wanted_shapes(call: Call, backward: BackwardArguments) -> list[tuple[int, ...]]:
     """The shapes of what `rnn_backward` returns."""
     return [
         *([tuple(call.input.shape)] if backward.wants_input else []),

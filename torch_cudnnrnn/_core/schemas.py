@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import Backward, Call, FrozenCall
+from .arguments import BackwardArguments, Call, FrozenCall
 
 _TYPES = {
     Tensor: "Tensor",
@@ -33,7 +33,7 @@ def parameters(fields: Any, with_defaults: bool = False) -> str:
 
 
 _CALL = parameters(Call)
-_BACKWARD = f"{_CALL}, {parameters(Backward)}"
+_BACKWARD = f"{_CALL}, {parameters(BackwardArguments)}"
 _CELL = (
     "Tensor input, Tensor? h, Tensor? c, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, "
     "Tensor? bias_hh, str cell"

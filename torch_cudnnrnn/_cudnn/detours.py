@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._core.arguments import Backward, Call
+from .._core.arguments import BackwardArguments, Call
 from .._core.call import differentiable, initial_states, map_differentiable, replace
 from .._core.native import ops
 from .._core.private import autograd_inside_kernel
@@ -51,7 +51,7 @@ def run_detour(detour: Detour, call: Call) -> list[Tensor]:
         return [result.contiguous() for result in detour(call)]
 
 
-def detour_gradients(call: Call, backward: Backward) -> list[Tensor]:
+def detour_gradients(call: Call, backward: BackwardArguments) -> list[Tensor]:
     # Torch's switches may have changed since forward; any route gives the same function.
     detour = find_detour(call, runtime.math_type(call.input.dtype), training=True)
     detour = detour or (lambda call: ops.rnn.default(*call))

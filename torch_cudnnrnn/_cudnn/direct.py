@@ -6,7 +6,7 @@ from .._core.arguments import Call
 from .._core.back_ends import back_end
 from .._core.native import ops
 from .._ops.autograd import run_with_gradients
-from .._ops.call_parts import tensors_of
+from .._ops.call_template import tensors_of
 from .._ops.watchers import is_unwatched, needs_gradient
 from . import kernels, mappings
 

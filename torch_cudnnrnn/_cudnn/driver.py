@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from .._core.arguments import Backward, Call
+from .._core.arguments import BackwardArguments, Call
 from .._core.native import ops
 from . import runtime
 
@@ -42,7 +42,11 @@ def forward(call: Call, choice: Choice, least_reserve: int | None) -> list[Tenso
 
 
 def backward(
-    call: Call, given: Backward, choice: Choice, keep_reserve: bool = False, as_views: bool = True
+    call: Call,
+    given: BackwardArguments,
+    choice: Choice,
+    keep_reserve: bool = False,
+    as_views: bool = True,
 ) -> list[Tensor]:
     try:
         grads: list[Tensor] = _backward(*call, *given, *choice, keep_reserve, as_views)
@@ -57,7 +61,7 @@ def results_and_gradients(call: Call, choice: Choice, training: bool) -> list[Te
     if not training:
         return results
     reserve, grad_c = results.pop(), results[2] if len(results) > 2 else None
-    given = Backward(results[0], reserve, results[0], results[1], grad_c, True, True, True)
+    given = BackwardArguments(results[0], reserve, results[0], results[1], grad_c, True, True, True)
     return results + backward(call, given, choice)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core import private
-from .._core.arguments import BACKWARD_END, CALL_LENGTH, Backward, Call, split_backward
+from .._core.arguments import BACKWARD_END, CALL_LENGTH, BackwardArguments, Call, split_backward
 from .._core.call import result_shapes, wanted_shapes
 from .._core.native import ops
 from . import algorithms, driver, runtime
@@ -40,7 +40,7 @@ class HostReserved(NamedTuple):
         return torch.from_numpy(np.array(values + padding, np.int64))
 
 
-def _read_host_reserved(tensor: Tensor | None, backward: Backward) -> HostReserved:
+def _read_host_reserved(tensor: Tensor | None, backward: BackwardArguments) -> HostReserved:
     if tensor is None:
         raise RuntimeError("host_reserved: expected a tensor, got None")
     if tensor.shape != (HOST_RESERVED_LENGTH,) or tensor.dtype != torch.int64:
@@ -131,7 +131,12 @@ def run_forward(call: Call, size: int | None) -> list[Tensor]:
 
 
 def _one_backward(
-    call: Call, backward: Backward, host: HostReserved, index: int, keep: bool, as_views: bool
+    call: Call,
+    backward: BackwardArguments,
+    host: HostReserved,
+    index: int,
+    keep: bool,
+    as_views: bool,
 ) -> list[Tensor]:
     if call.input.numel() == 0:
         return [call.input.new_zeros(shape) for shape in wanted_shapes(call, backward)]
@@ -151,7 +156,7 @@ def _one_backward(
 
 
 def run_backward(
-    call: Call, backward: Backward, host_reserved: Tensor, sole_user: bool, as_views: bool
+    call: Call, backward: BackwardArguments, host_reserved: Tensor, sole_user: bool, as_views: bool
 ) -> list[Tensor]:
     if backward.output is None:
         raise RuntimeError("output: expected a tensor, got None")

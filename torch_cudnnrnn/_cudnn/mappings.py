@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._core.arguments import Backward, Call
+from .._core.arguments import BackwardArguments, Call
 from .._core.call import replace, result_shapes, state_shapes
 from .._core.native import ops
 from . import runtime
@@ -66,10 +66,12 @@ class Unchanged:
     def unpack_results(self, results: Sequence[list[Tensor]]) -> list[Tensor]:
         return results[0]
 
-    def pack_backward(self, backward: Backward) -> list[Backward]:
+    def pack_backward(self, backward: BackwardArguments) -> list[BackwardArguments]:
         return [backward]
 
-    def unpack_gradients(self, backward: Backward, grads: Sequence[list[Tensor]]) -> list[Tensor]:
+    def unpack_gradients(
+        self, backward: BackwardArguments, grads: Sequence[list[Tensor]]
+    ) -> list[Tensor]:
         return grads[0]
 
 
@@ -87,7 +89,9 @@ class OneStep(Unchanged):
     def _masked(self, state: Tensor) -> Tensor:
         return torch.where(self._mask, self._zero, state, out=state.new_empty(state.shape))
 
-    def unpack_gradients(self, backward: Backward, grads: Sequence[list[Tensor]]) -> list[Tensor]:
+    def unpack_gradients(
+        self, backward: BackwardArguments, grads: Sequence[list[Tensor]]
+    ) -> list[Tensor]:
         found, first = grads[0], int(backward.wants_input)
         states = slice(first, first + len(state_shapes(self.calls[0], 0)) * backward.wants_states)
         found[states] = map(self._masked, found[states])
@@ -151,7 +155,7 @@ class Stretches:
         ]
         return [_gathered(plan.unpack, _joined(outputs, 0), output_shape), *finals]
 
-    def pack_backward(self, backward: Backward) -> list[Backward]:
+    def pack_backward(self, backward: BackwardArguments) -> list[BackwardArguments]:
         output, grad = (
             None if t is None else self._packed(t) for t in (backward.output, backward.grad_output)
         )
@@ -169,7 +173,9 @@ class Stretches:
             for rows, slots, _ in self._plan.batches
         ]
 
-    def unpack_gradients(self, backward: Backward, grads: Sequence[list[Tensor]]) -> list[Tensor]:
+    def unpack_gradients(
+        self, backward: BackwardArguments, grads: Sequence[list[Tensor]]
+    ) -> list[Tensor]:
         call, plan = self._original, self._plan
         packed, found = zip(*grads, strict=True), []
         if backward.wants_input:

@@ -9,15 +9,14 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._core import private
-from .._core.arguments import Backward as BackwardArguments
-from .._core.arguments import Call
+from .._core.arguments import BackwardArguments, Call
 from .._core.back_ends import back_end
 from .._core.call import differentiable, with_differentiable
 from .._core.native import ops
 from .._core.tangents import has_tangent
 from .._reference.gradients import pull_back, reference_gradients
 from . import vmap
-from .call_parts import STEP_COUNT, Recipe, Wants, tensors_of
+from .call_template import STEP_COUNT, CallTemplate, Wants, tensors_of
 from .second_derivatives import second_derivatives
 from .watchers import is_unwatched
 
@@ -37,10 +36,10 @@ def _run_forward(call: Call) -> list[Tensor]:
 
 
 def _run_backward(
-    recipe: Recipe, wants: Wants, tensors: Sequence[Any], sole_user: bool
+    template: CallTemplate, wants: Wants, tensors: Sequence[Any], sole_user: bool
 ) -> list[Tensor]:
     output, reserve_space, host_reserved = tensors[:3]
-    grads, call = tensors[3:6], recipe.call(tensors[6:])
+    grads, call = tensors[3:6], template.call(tensors[6:])
     if reserve_space is None:
         output, *_, reserve_space, host_reserved = _run_forward(call)
     direct = back_end(call.input).backward
@@ -62,9 +61,9 @@ def _snapshot(steps: Tensor | None) -> Tensor | None:
     return ops.snapshot.default(steps.detach()) if is_traced(steps) else steps.detach().clone()
 
 
-def _save(ctx: Any, recipe: Recipe, tensors: Sequence[Any], results: Sequence[Any]) -> None:
+def _save(ctx: Any, template: CallTemplate, tensors: Sequence[Any], results: Sequence[Any]) -> None:
     output, *_, reserve_space, host_reserved = results
-    ctx.recipe = recipe
+    ctx.template = template
     ctx.set_materialize_grads(False)
     if reserve_space is not None:
         ctx.mark_non_differentiable(reserve_space, host_reserved)
@@ -79,7 +78,7 @@ def _save(ctx: Any, recipe: Recipe, tensors: Sequence[Any], results: Sequence[An
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     output, reserve_space, host_reserved, *tensors = ctx.saved_tensors
-    recipe: Recipe = ctx.recipe
+    template: CallTemplate = ctx.template
     needs, grads = ctx.needs_input_grad[1:-STEP_COUNT], (*grads[:-2], None)[:3]
     reserve = (None if output is None else output.detach(), reserve_space, host_reserved)
     # A Function would attach its graph to these wrappers, which torch then throws away.
@@ -88,7 +87,7 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     if (batched or torch.is_grad_enabled()) and not ctx.transformed:
         edges = zip(needs, ctx.next_functions, strict=False)
         needs = [need and private.gradient_is_asked_for(node) for need, (node, _) in edges]
-    wants = recipe.wants(needs)
+    wants = template.wants(needs)
     if not any(wants):
         return (None,) * len(ctx.needs_input_grad)
 
@@ -97,18 +96,21 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = None
     elif batched:
         wanted = vmap.over_legacy_batch(
-            lambda *sample: Backward.apply(recipe, wants, *reserve, *sample, *tensors), grads
+            lambda *sample: DifferentiableBackward.apply(
+                template, wants, *reserve, *sample, *tensors
+            ),
+            grads,
         )
     # Under torch.func, several levels and several samples can share one reserve.
     elif ctx.transformed or private.transforms_active() or torch.is_grad_enabled():
-        wanted = Backward.apply(recipe, wants, *reserve, *grads, *tensors)
+        wanted = DifferentiableBackward.apply(template, wants, *reserve, *grads, *tensors)
     else:
-        wanted = _run_backward(recipe, wants, (*reserve, *grads, *tensors), sole_user=True)
+        wanted = _run_backward(template, wants, (*reserve, *grads, *tensors), sole_user=True)
     if wanted is None:
-        wanted = wanted_reference_gradients(recipe.call(tensors), grads, wants)
+        wanted = wanted_reference_gradients(template.call(tensors), grads, wants)
 
     remaining = iter(wanted)
-    found = [next(remaining) if want else None for want in recipe.per_tensor(wants, len(needs))]
+    found = [next(remaining) if want else None for want in template.per_tensor(wants, len(needs))]
     needed = (grad if need else None for grad, need in zip(found, needs, strict=True))
     return None, *needed, *[None] * STEP_COUNT
 
@@ -118,7 +120,7 @@ def wanted_reference_gradients(
 ) -> list[Tensor]:
     """What `rnn_backward` returns, from the reference."""
     return reference_gradients(
-        call, grads, Recipe(call).per_tensor(wants, len(differentiable(call)))
+        call, grads, CallTemplate(call).per_tensor(wants, len(differentiable(call)))
     )
 
 
@@ -126,9 +128,9 @@ class Forward(Function):
     """Keeps the reserve space in `ctx`, so that each call owns its own."""
 
     @staticmethod
-    def forward(ctx: Any, recipe: Recipe, *tensors: Any) -> tuple[Tensor, ...]:
-        results = _run_forward(recipe.call(tensors))
-        _save(ctx, recipe, tensors, results)
+    def forward(ctx: Any, template: CallTemplate, *tensors: Any) -> tuple[Tensor, ...]:
+        results = _run_forward(template.call(tensors))
+        _save(ctx, template, tensors, results)
         ctx.transformed = False
         return tuple(results)
 
@@ -139,8 +141,8 @@ class TransformableForward(Function):
     """Forward in the form that torch.func needs, which costs more per call."""
 
     @staticmethod
-    def forward(recipe: Recipe, *tensors: Any) -> tuple[Tensor, ...]:
-        return tuple(_run_forward(recipe.call(tensors)))
+    def forward(template: CallTemplate, *tensors: Any) -> tuple[Tensor, ...]:
+        return tuple(_run_forward(template.call(tensors)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
@@ -150,45 +152,49 @@ class TransformableForward(Function):
     backward = staticmethod(_backward)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], recipe: Recipe, *tensors: Any) -> Any:
-        call, dims, size = recipe.call(tensors), recipe.call(in_dims[1:]), vmap.mapped_size(info)
+    def vmap(info: Any, in_dims: Sequence[Any], template: CallTemplate, *tensors: Any) -> Any:
+        call, dims, size = (
+            template.call(tensors),
+            template.call(in_dims[1:]),
+            vmap.mapped_size(info),
+        )
         if vmap.can_fold(call, dims):
             folded = ops.rnn.default(*vmap.fold_call(call, dims, size))
             axes = [vmap.row_axis(call), *[1] * (len(folded) - 1)]
             results, out_dims = vmap.unfold(folded, axes, size)
         else:
             results, out_dims = vmap.loop(
-                lambda *sample: ops.rnn.default(*recipe.call(sample)), tensors, in_dims[1:], size
+                lambda *sample: ops.rnn.default(*template.call(sample)), tensors, in_dims[1:], size
             )
         # A reserve is opaque and cannot be cut into samples, so backward makes its own.
         return (*results, None, None), (*out_dims, None, None)
 
 
-class Backward(Function):
+class DifferentiableBackward(Function):
     """Keeps first derivatives on the native kernel even with create_graph=True.
 
-    Takes the recipe, the wanted gradients, the output, both reserves, the gradients of the three
+    Takes the template, the wanted gradients, the output, both reserves, the gradients of the three
     results, and the call's tensors. Its own backward is a scan, or else the reference's.
     """
 
     @staticmethod
-    def forward(recipe: Recipe, wants: Wants, *tensors: Any) -> tuple[Tensor, ...]:
-        return tuple(_run_backward(recipe, wants, tensors, sole_user=False))
+    def forward(template: CallTemplate, wants: Wants, *tensors: Any) -> tuple[Tensor, ...]:
+        return tuple(_run_backward(template, wants, tensors, sole_user=False))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.recipe, ctx.wants = inputs[:2]
+        ctx.template, ctx.wants = inputs[:2]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs[5:])
 
     @staticmethod
     def backward(ctx: Any, *grad_grads: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        grads, call = saved[:3], ctx.recipe.call(saved[3:])
+        grads, call = saved[:3], ctx.template.call(saved[3:])
         needs, remaining = ctx.needs_input_grad[8:-STEP_COUNT], iter(grad_grads)
         tangents = [
             next(remaining) if want else None
-            for want in ctx.recipe.per_tensor(ctx.wants, len(needs))
+            for want in ctx.template.per_tensor(ctx.wants, len(needs))
         ]
         if by_scan := second_derivatives(call, grads, tangents, needs):
             return *[None] * 5, *by_scan[0], *by_scan[1], *[None] * STEP_COUNT
@@ -207,22 +213,26 @@ class Backward(Function):
         return *[None] * 5, *map(of_grads.get, range(3)), *of_inputs, *[None] * STEP_COUNT
 
     @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], recipe: Recipe, wants: Wants, *tensors: Any) -> Any:
+    def vmap(
+        info: Any, in_dims: Sequence[Any], template: CallTemplate, wants: Wants, *tensors: Any
+    ) -> Any:
         size, tensor_dims = vmap.mapped_size(info), in_dims[2:]
-        call, dims = recipe.call(tensors[6:]), recipe.call(tensor_dims[6:])
+        call, dims = template.call(tensors[6:]), template.call(tensor_dims[6:])
         if vmap.can_fold(call, dims) and not wants[2]:
             axis = vmap.row_axis(call)
             given = zip(tensors[3:6], tensor_dims[3:6], (axis, 1, 1), strict=True)
             grads = [vmap.fold(grad, dim, grad_axis, size) for grad, dim, grad_axis in given]
             folded = tensors_of(vmap.fold_call(call, dims, size))
-            results = Backward.apply(recipe, wants, None, None, None, *grads, *folded)
+            results = DifferentiableBackward.apply(
+                template, wants, None, None, None, *grads, *folded
+            )
             return vmap.unfold(results, [axis] * wants[0] + [1] * (len(results) - wants[0]), size)
         # Where nothing watches, Function.apply would only cost more than a small sample does.
         watched = torch.is_grad_enabled() or private.transforms_active()
-        run = Backward.apply if watched else Backward.forward
-        return vmap.loop(functools.partial(run, recipe, wants), tensors, tensor_dims, size)
+        run = DifferentiableBackward.apply if watched else DifferentiableBackward.forward
+        return vmap.loop(functools.partial(run, template, wants), tensors, tensor_dims, size)
 
 
 def run_with_gradients(call: Call) -> list[Tensor]:
     """The output and the final states, without the two reserves."""
-    return list(Forward.apply(Recipe(call), *tensors_of(call))[:-2])
+    return list(Forward.apply(CallTemplate(call), *tensors_of(call))[:-2])

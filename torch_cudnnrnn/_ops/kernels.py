@@ -14,7 +14,7 @@ from .._core.tangents import has_tangent
 from .._reference.stand_by import checked_reference
 from .autocast import with_autocast
 from .autograd import TransformableForward, run_with_gradients, wanted_reference_gradients
-from .call_parts import Recipe, tensors_of
+from .call_template import CallTemplate, tensors_of
 from .onnx import as_onnx_nodes
 from .watchers import needs_gradient
 
@@ -53,7 +53,7 @@ def transform_kernel(*arguments: Any) -> Sequence[Tensor]:
     call = Call(*arguments)
     if has_tangent(differentiable(call)):
         return checked_reference(call)
-    return list(TransformableForward.apply(Recipe(call), *tensors_of(call))[:-2])
+    return list(TransformableForward.apply(CallTemplate(call), *tensors_of(call))[:-2])
 
 
 def legacy_batched_backward_kernel(*arguments: Any) -> list[Tensor]:
@@ -65,12 +65,12 @@ def legacy_batched_backward_kernel(*arguments: Any) -> list[Tensor]:
 
 
 def check_under_vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[None, None]:
-    recipe, call = Recipe(Call(*arguments)), Call(*arguments)
+    template, call = CallTemplate(Call(*arguments)), Call(*arguments)
     pairs = list(zip(tensors_of(call), tensors_of(Call(*in_dims)), strict=True))
     # Samples differ only in their values, which matter for lengths and resets alone.
     values_differ = any(dim is not None for _, dim in pairs[len(differentiable(call)) :])
     for i in range(info.batch_size if values_differ else min(info.batch_size, 1)):
-        ops.check.default(*recipe.call([t if d is None else t.select(d, i) for t, d in pairs]))
+        ops.check.default(*template.call([t if d is None else t.select(d, i) for t, d in pairs]))
     return None, None
 
 

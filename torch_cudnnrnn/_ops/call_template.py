@@ -15,8 +15,8 @@ def tensors_of(call: Call) -> list[Any]:
     return [call.input, *call.states, *call.weights, *[call[i] for i in STEP_TENSORS]]
 
 
-class Recipe:
-    """A call without its tensors."""
+class CallTemplate:
+    """A call's options without its tensors, which `call` puts back in."""
 
     def __init__(self, call: Call) -> None:
         self._first_weight = 1 + len(call.states)
