@@ -65,7 +65,7 @@ def layout_of(call: Call) -> Layout:
 
 
 def plain_call(layout: Layout, input: Tensor, states: list[Tensor], weights: list[Tensor]) -> Call:
-    """On a full batch, with biases and without clipping."""
+    """Makes a call on a full batch, with biases and without clipping."""
     cell, layers, hidden, _, bidirectional, proj_size, skip_input = layout
     options = (cell, hidden, layers, bidirectional, True, proj_size, skip_input, None, None, False)
     return Call(input, states, weights, None, None, None, *options, "standard")
@@ -150,25 +150,62 @@ def named_weights(call: Call) -> list[dict[str, Tensor]]:
     return passes
 
 
+def through_stack(
+    call: Call,
+    inputs: list[Tensor],
+    run: Callable[[int, bool, list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]],
+    between: Callable[[Tensor], Tensor] | None = None,
+    whole_layers: bool = False,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The loop over a stack's passes, each of which is one direction of one layer.
+
+    `run(index, reverse, inputs)` returns a pass's outputs and its states. A layer's outputs are
+    joined side by side, go through `between`, and are the next layer's inputs. The states of all
+    passes are stacked in front of their last two dimensions, which are the batch and the units.
+
+    With `whole_layers`, one call of `run` serves every direction of a layer. It gets the index of
+    the first, and returns states that are already stacked.
+    """
+    count, all_states = directions(call), []
+    for layer in range(call.num_layers):
+        if layer and between is not None:
+            inputs = [between(input) for input in inputs]
+        all_outputs = []
+        for direction in range(1 if whole_layers else count):
+            outputs, states = run(layer * count + direction, direction == 1, inputs)
+            all_outputs.append(outputs)
+            all_states.append(states)
+        inputs = [
+            parts[0] if len(parts) == 1 else torch.cat(list(parts), -1)
+            for parts in zip(*all_outputs, strict=True)
+        ]
+    return inputs, [
+        torch.cat(list(parts)) if whole_layers else torch.stack(list(parts), -3)
+        for parts in zip(*all_states, strict=True)
+    ]
+
+
 def layer_by_layer(
     call: Call,
     run_layer: Callable[[Call], Sequence[Tensor]],
     between: Callable[[Tensor], Tensor] | None = None,
 ) -> list[Tensor]:
     """Runs a stack as single-layer calls, with `between` applied from one to the next."""
-    count, passes = directions(call), named_weights(call)
-    flowing, finals = call.input, []
-    for layer in range(call.num_layers):
-        first, end = layer * count, (layer + 1) * count
-        flowing, *states = run_layer(
+    passes = named_weights(call)
+
+    def run(first: int, reverse: bool, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        end = first + directions(call)
+        output, *finals = run_layer(
             replace(
                 call,
-                input=between(flowing) if layer and between is not None else flowing,
+                input=inputs[0],
                 states=[state[first:end] for state in call.states],
                 weights=[weight for named in passes[first:end] for weight in named.values()],
                 num_layers=1,
-                skip_input=call.skip_input and layer == 0,
+                skip_input=call.skip_input and first == 0,
             )
         )
-        finals.append(states)
-    return [flowing, *[torch.cat(list(parts)) for parts in zip(*finals, strict=True)]]
+        return [output], finals
+
+    outputs, finals = through_stack(call, [call.input], run, between, whole_layers=True)
+    return [*outputs, *finals]

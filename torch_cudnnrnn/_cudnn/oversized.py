@@ -7,14 +7,14 @@ from .._core.arguments import Call
 from .._core.call import (
     batch_size,
     directions,
-    layer_by_layer,
     named_weights,
     replace,
     result_shapes,
+    through_stack,
 )
 from .._core.cells import CELLS
 from .._core.native import ops
-from .._reference.rnn import through_padding
+from .._core.sequences import mirrored, through_padding
 from .reserve_bound import MOST_SLOTS_PER_STEP
 
 MOST_STEPS = 65535
@@ -29,7 +29,7 @@ def _most_slots(call: Call) -> int:
 
 
 def is_too_large(call: Call) -> bool:
-    """False for a malformed call, which is for validation to refuse."""
+    """A malformed call does not count as too large, so that validation gets to refuse it."""
     shape, sizes = call.input.shape, call.batch_sizes
     if sizes is None and len(shape) == 3:
         steps, batch = shape[0], shape[1]
@@ -47,7 +47,7 @@ def in_pieces(call: Call) -> list[Tensor]:
     steps, batch = call.input.shape[0], batch_size(call)
     most = max(_most_slots(call) // min(steps, MOST_STEPS), 1)
     if batch <= most:
-        return layer_by_layer(call, _layer)
+        return _pass_by_pass(call)
     parts = [ops.rnn.default(*_sequences(call, slice(i, i + most))) for i in range(0, batch, most)]
     return [torch.cat(results, 1) for results in zip(*parts, strict=True)]
 
@@ -62,14 +62,25 @@ def _sequences(call: Call, chosen: slice) -> Call:
     )
 
 
-def _layer(call: Call) -> list[Tensor]:
-    runs = []
-    for index, weights in enumerate(named_weights(call)):
-        states = [state[index : index + 1] for state in call.states]
-        one_way = replace(call, weights=list(weights.values()), states=states, bidirectional=False)
-        runs.append(_backwards(one_way) if index else _forwards(one_way))
-    outputs, *finals = zip(*runs, strict=True)
-    return [torch.cat(outputs, -1), *map(torch.cat, finals)]
+def _pass_by_pass(call: Call) -> list[Tensor]:
+    """Only a single direction of a single layer can be cut into runs of steps."""
+    passes = named_weights(call)
+
+    def run(index: int, reverse: bool, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        one_way = replace(
+            call,
+            input=inputs[0],
+            states=[state[index : index + 1] for state in call.states],
+            weights=list(passes[index].values()),
+            num_layers=1,
+            bidirectional=False,
+            skip_input="weight_ih" not in passes[index],
+        )
+        output, *finals = _backwards(one_way) if reverse else _forwards(one_way)
+        return [output], [final[0] for final in finals]
+
+    outputs, finals = through_stack(call, [call.input], run)
+    return [*outputs, *finals]
 
 
 def _forwards(call: Call) -> list[Tensor]:
@@ -90,15 +101,11 @@ def _forwards(call: Call) -> list[Tensor]:
 
 def _backwards(call: Call) -> list[Tensor]:
     """Mirrors each sequence within its own length, and runs it forwards."""
-    steps, batch = call.input.shape[:2]
-    device = call.input.device
-    step, sequence = torch.arange(steps, device=device)[:, None], torch.arange(batch, device=device)
-    lengths = steps if call.lengths is None else call.lengths.to(device, torch.int64)
-    mirror = torch.where(step < lengths, lengths - 1 - step, step)
     resets = None
     if call.resets is not None:
         # A reset lies between its step and the one before, which in the mirror comes after.
-        resets = call.resets.to(device)[mirror, sequence].roll(1, 0)
+        resets = mirrored(call.resets.to(call.input.device), call.lengths).roll(1, 0)
         resets[0] = 0
-    output, *finals = _forwards(replace(call, input=call.input[mirror, sequence], resets=resets))
-    return [output[mirror, sequence], *finals]
+    input = mirrored(call.input, call.lengths)
+    output, *finals = _forwards(replace(call, input=input, resets=resets))
+    return [mirrored(output, call.lengths), *finals]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._core.private import compiling
+from .._core.sequences import mirrored
 from .._scan.masks import where_rows, with_masks
 from .._scan.trees import describe, leaves, leaves_like, rebuild, same_structure
 from .packing import Padded, map_leaves
@@ -43,7 +44,7 @@ def run_cell(cell: Any, padded: Padded, hx: Any, reverse: bool) -> tuple[Any, An
 
 
 def _stock_zeros(cell: Any, input: Any) -> Any:
-    """What None means to torch's cells, which saves a step in Python."""
+    """Torch's cells take None for zeros, so their first step need not run in Python."""
     if not isinstance(cell, nn.RNNCellBase) or not isinstance(input, Tensor) or input.dim() != 3:
         return None
     if type(cell).__module__ not in _STOCK_FORWARDS:
@@ -61,7 +62,7 @@ def _from_nothing(
     inputs = with_masks([], inputs, lengths, resets, reverse)
     lengths = None if lengths is None else lengths.to(inputs[0].device, torch.int64)
     if reverse:
-        inputs = [_flipped(x, lengths) for x in inputs]
+        inputs = [mirrored(x, lengths) for x in inputs]
     resets = None if resets is None else inputs[-1]
     arguments = rebuild(arguments, iter(inputs[:count]))
 
@@ -75,9 +76,9 @@ def _from_nothing(
         state, output = _other_steps(
             functools.partial(_step, cell), state, y, arguments, lengths, resets
         )
-    return map_leaves(
-        "output", lambda t: _flipped(t, lengths), output
-    ) if reverse else output, state
+    if reverse:
+        output = map_leaves("output", lambda t: mirrored(t, lengths), output)
+    return output, state
 
 
 def _first_step(cell: Any, arguments: Any, anew: Tensor | None) -> tuple[Any, Any]:
@@ -128,12 +129,3 @@ def _other_steps(
     return state, rebuild(
         ys, iter([torch.cat([a.unsqueeze(0), b])[: x.shape[0]] for a, b in pairs])
     )
-
-
-def _flipped(sequences: Tensor, lengths: Tensor | None) -> Tensor:
-    """Each within its own length."""
-    if lengths is None or sequences.dim() < 2:
-        return sequences.flip(0)
-    steps = torch.arange(sequences.shape[0], device=lengths.device)[:, None]
-    source = torch.where(steps < lengths, lengths - 1 - steps, steps)
-    return sequences[source, torch.arange(sequences.shape[1], device=lengths.device)]

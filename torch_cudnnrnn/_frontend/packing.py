@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from .._core.sequences import Padding
 from .._scan.masks import check_shapes
 from .._scan.trees import leaves, rebuild
 from .inputs import as_step_tensor, packed_batch, packed_resets
@@ -17,7 +17,7 @@ def map_leaves(name: str, function: Any, tree: Any) -> Any:
 
 
 class Padded:
-    """`arguments` are the cell's, apart from the state."""
+    """Holds `lengths`, `resets` and `arguments`, which are all of the cell's but the state."""
 
     def __init__(self, input: Any, lengths: Any, resets: Any, batch_first: bool) -> None:
         several = isinstance(input, tuple) and not isinstance(input, PackedSequence)
@@ -46,32 +46,18 @@ class Padded:
             self.resets = self.resets.t()
 
     def _unpack(self, packed: PackedSequence, arguments: Any, resets: Any) -> None:
-        device, rows = packed.data.device, packed.data.shape[0]
-        running = packed.batch_sizes.to(device)
-        starts, slots = (
-            running.cumsum(0) - running,
-            torch.arange(packed_batch(packed), device=device),
-        )
-        if packed.unsorted_indices is not None:
-            slots = packed.unsorted_indices
-        inside = slots < running[:, None]
-        # Padding reads some real row; the lengths keep it from reaching anything.
-        source = (starts[:, None] + slots).clamp(max=rows - 1)
-        row = torch.arange(rows, device=device)
-        self._step = torch.searchsorted(starts, row, right=True) - 1
-        slot = row - starts[self._step]
-        self._sequence = slot if packed.sorted_indices is None else packed.sorted_indices[slot]
-        self.arguments = tuple(_rows_of("input", other, packed)[source] for other in arguments)
-        self.lengths = inside.sum(0)
-        self.resets = (
-            None if resets is None else _rows_of("resets", resets, packed).to(device)[source]
-        )
+        data, batch_sizes, *orders = packed
+        padding = self._padding = Padding(data, batch_sizes, packed_batch(packed), *orders)
+        self.arguments = tuple(padding.pad(_rows_of("input", each, packed)) for each in arguments)
+        self.lengths, self.resets = padding.lengths, None
+        if resets is not None:
+            self.resets = padding.pad(_rows_of("resets", resets, packed).to(data.device))
 
     def restore(self, output: Any) -> Any:
         if (packed := self._packed) is not None:
             return map_leaves(
                 "output",
-                lambda y: PackedSequence(y[self._step, self._sequence], *packed[1:]),
+                lambda y: PackedSequence(self._padding.pack(y), *packed[1:]),
                 output,
             )
         return (
@@ -82,7 +68,7 @@ class Padded:
 
 
 def _rows_of(name: str, given: Any, packed: PackedSequence) -> Tensor:
-    """Packed as the input is, or a tensor with a row for each of its rows."""
+    """`given` is either packed as the input is, or a tensor with one row for each of its rows."""
     rows = packed.data if given is packed else packed_resets(given, packed, name)
     if rows.shape[:1] != packed.data.shape[:1]:
         raise ValueError(

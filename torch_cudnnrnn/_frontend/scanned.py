@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.functional import dropout
 
 from .._core.arguments import Call
-from .._core.call import directions, initial_states, map_differentiable, named_weights
+from .._core.call import initial_states, map_differentiable, named_weights, through_stack
 from .._core.native import ops
 from .._core.private import autocast_is_on, compiling
+from .._core.sequences import through_padding
 from .._ops.autocast import is_cast
 from .._reference.cells import STEPS, Variation, Weights, input_product
-from .._reference.rnn import through_padding
 from .scan_call import checked_scan
 from .stack import check_state_count
 from .variants import Variant, check_rates
@@ -28,7 +28,7 @@ def run_scanned(
     between: Callable[[Tensor], Tensor] | None,
     return_states: bool,
 ) -> list[Tensor]:
-    """The output and the final states; then, if asked, each state after every step."""
+    """Returns the output and the final states, and then, if asked, each state after every step."""
     check_rates(variant)
     dtype, device = call.input.dtype, call.input.device.type
     run = functools.partial(_run_stack, variant, gains, training, between, return_states)
@@ -65,33 +65,23 @@ def _run_stack(
         _harmless(variant.recurrent_activation),
         variant.reset_after,
     )
-    starts, passes, count = initial_states(call), named_weights(call), directions(call)
-    flowing, finals, histories = call.input, [], []
-    for layer in range(call.num_layers):
-        flowing = between(flowing) if layer and between is not None else flowing
-        outputs = []
-        for index in range(layer * count, (layer + 1) * count):
-            weights = passes[index] | {
-                role: gain.to(flowing.dtype) for role, gain in gains[index].items()
-            }
-            states = [state[index] for state in starts]
-            mask = None
-            if training and variant.recurrent_dropout:
-                mask = dropout(torch.ones_like(states[0]), variant.recurrent_dropout)
-            step = functools.partial(
-                _step, weights, kind, mask, variant.zoneout, training, return_states
-            )
-            final, history = checked_scan(
-                step, states, flowing, call.lengths, call.resets, index % count == 1, False
-            )
-            outputs.append(history[0])
-            finals.append(final)
-            histories.append(history)
-        flowing = outputs[0] if count == 1 else torch.cat(outputs, -1)
-    results = [flowing, *[torch.stack([final[i] for final in finals]) for i in range(len(starts))]]
-    for i in range(len(starts) if return_states else 0):
-        results.append(torch.stack([history[i] for history in histories], 1))
-    return results
+    starts, passes = initial_states(call), named_weights(call)
+
+    def run(index: int, reverse: bool, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        (x,) = inputs
+        weights = passes[index] | {role: gain.to(x.dtype) for role, gain in gains[index].items()}
+        states = [state[index] for state in starts]
+        mask = None
+        if training and variant.recurrent_dropout:
+            mask = dropout(torch.ones_like(states[0]), variant.recurrent_dropout)
+        step = functools.partial(
+            _step, weights, kind, mask, variant.zoneout, training, return_states
+        )
+        final, history = checked_scan(step, states, x, call.lengths, call.resets, reverse, False)
+        return history[:1], [*final, *history] if return_states else final
+
+    outputs, states = through_stack(call, [call.input], run, between)
+    return [*outputs, *states]
 
 
 def _harmless(function: Any) -> Any:
@@ -101,7 +91,7 @@ def _harmless(function: Any) -> Any:
 
 
 def _on_a_copy(function: Any, x: Tensor) -> Tensor:
-    """It may work in place, and its own weights may be narrower than the rest is computed."""
+    """An activation may work in place, and may have weights of a narrower dtype than `x`."""
     own = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
     return function(x.to(own[0].dtype if own else x.dtype, copy=True)).to(x.dtype)  # type: ignore[no-any-return]
 

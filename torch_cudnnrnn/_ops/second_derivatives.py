@@ -15,19 +15,19 @@ from .._core import private
 from .._core.arguments import Call
 from .._core.call import (
     differentiable,
-    directions,
     initial_states,
     named_weights,
     replace,
+    through_stack,
     with_differentiable,
 )
+from .._core.sequences import through_padding
 from .._reference.cells import STEPS, Variation, input_product, plain
 from .._reference.gradients import pull_back
-from .._reference.rnn import through_padding
 from .._scan.errors import NotNativeError
 from .watchers import is_plain
 
-# For fewer, the reference costs less than a plan.
+# For fewer steps than this, the reference costs less than making a plan.
 _LEAST_STEPS = 8
 Maybe = Sequence[Tensor | None]
 
@@ -71,7 +71,7 @@ def _scanner() -> Any:
 
 
 def _push_forward(call: Call, tangents: Maybe) -> list[Tensor]:
-    """Jv, for the output and the final states. None stands for zeros."""
+    """Returns Jv for the output and the final states. A tangent of None stands for zeros."""
     along: Any = with_differentiable(call, tangents)  # type: ignore[arg-type]
     if call.batch_sizes is None:
         return _push_through_stack(call, along)
@@ -87,31 +87,29 @@ def _push_forward(call: Call, tangents: Maybe) -> list[Tensor]:
 
 
 def _push_through_stack(call: Call, along: Any) -> list[Tensor]:
-    starts, count = initial_states(call), directions(call)
+    starts = initial_states(call)
     given = along.states or [None] * len(starts)
     starts = [
         *starts,
         *[torch.zeros_like(s) if t is None else t for s, t in zip(starts, given, strict=True)],
     ]
     passes = list(zip(named_weights(call), named_weights(along), strict=True))
-    flowing, finals = [t for t in (call.input, along.input) if t is not None], []
-    for layer in range(call.num_layers):
-        outputs = []
-        for index in range(layer * count, (layer + 1) * count):
-            weights, tangents = passes[index]
-            moved = {role: tangent for role, tangent in tangents.items() if tangent is not None}
-            results = _scanner().scan(
-                [*weights.values(), *moved.values()],
-                (plain(call), tuple(weights), tuple(moved)),
-                [state[index] for state in starts],
-                *(flowing, call.lengths, call.resets, index % count == 1),
-            )
-            finals.append(results[len(starts) // 2 : len(starts)])
-            outputs.append(results[len(starts) :])
-        flowing = [
-            parts[0] if count == 1 else torch.cat(parts, -1) for parts in zip(*outputs, strict=True)
-        ]
-    return [flowing[1], *map(torch.stack, zip(*finals, strict=True))]
+
+    def run(index: int, reverse: bool, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        weights, tangents = passes[index]
+        moved = {role: tangent for role, tangent in tangents.items() if tangent is not None}
+        results = _scanner().scan(
+            [*weights.values(), *moved.values()],
+            (plain(call), tuple(weights), tuple(moved)),
+            [state[index] for state in starts],
+            *(inputs, call.lengths, call.resets, reverse),
+        )
+        # The output flows on beside its tangent, but only the final states' tangents are wanted.
+        return results[len(starts) :], results[len(starts) // 2 : len(starts)]
+
+    inputs = [tensor for tensor in (call.input, along.input) if tensor is not None]
+    (_, of_output), of_finals = through_stack(call, inputs, run)
+    return [of_output, *of_finals]
 
 
 def second_derivatives(

@@ -4,21 +4,13 @@ Slow, but differentiable to any order and in forward mode, on any device. It tak
 the native kernels cannot serve, and the tests hold them against it.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from .._core.arguments import Call
-from .._core.call import (
-    batch_size,
-    initial_states,
-    layer_by_layer,
-    map_differentiable,
-    named_weights,
-    replace,
-)
+from .._core.call import initial_states, map_differentiable, named_weights, through_stack
 from .._core.private import autocast_is_on
+from .._core.sequences import through_padding
 from .cells import STEPS, input_product, plain
 
 
@@ -31,41 +23,15 @@ def reference(call: Call) -> list[Tensor]:
         return [result.to(dtype) for result in reference(map_differentiable(call, Tensor.float))]
     if call.batch_sizes is not None:
         return through_padding(call, call.batch_sizes, reference)
-    return layer_by_layer(call, _layer)
+    starts, passes = initial_states(call), named_weights(call)
 
+    def run(index: int, reverse: bool, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        states = [state[index] for state in starts]
+        output, *finals = _direction(call, passes[index], inputs[0], states, reverse)
+        return [output], finals
 
-def through_padding(
-    call: Call, batch_sizes: Tensor, run: Callable[[Call], list[Tensor]]
-) -> list[Tensor]:
-    """Runs a packed call as a padded one with lengths."""
-    device = call.input.device
-    running = batch_sizes.to(device, torch.int64)
-    ends = running.cumsum(0)
-    slots = torch.arange(batch_size(call), device=device)
-    rows = torch.arange(call.input.shape[0], device=device)
-    # Padding reads some real row; the lengths keep it from reaching anything.
-    source = ((ends - running)[:, None] + slots).clamp(max=call.input.shape[0] - 1)
-    output, *finals = run(
-        replace(
-            call,
-            input=call.input[source],
-            batch_sizes=None,
-            lengths=(slots < running[:, None]).sum(0),
-            resets=None if call.resets is None else call.resets.to(device)[source],
-        )
-    )
-    step = torch.searchsorted(ends, rows, right=True)
-    return [output[step, rows - (ends - running)[step]], *finals]
-
-
-def _layer(call: Call) -> list[Tensor]:
-    states = initial_states(call)
-    runs = [
-        _direction(call, weights, [state[index] for state in states], reverse=index == 1)
-        for index, weights in enumerate(named_weights(call))
-    ]
-    outputs, *finals = zip(*runs, strict=True)
-    return [torch.cat(outputs, -1), *[torch.stack(parts) for parts in finals]]
+    outputs, finals = through_stack(call, [call.input], run)
+    return [*outputs, *finals]
 
 
 def _masks(call: Call, reverse: bool) -> tuple[Tensor | None, Tensor | None]:
@@ -84,10 +50,10 @@ def _masks(call: Call, reverse: bool) -> tuple[Tensor | None, Tensor | None]:
 
 
 def _direction(
-    call: Call, weights: dict[str, Tensor], states: list[Tensor], reverse: bool
+    call: Call, weights: dict[str, Tensor], input: Tensor, states: list[Tensor], reverse: bool
 ) -> list[Tensor]:
     inside, anew = _masks(call, reverse)
-    x = call.input if inside is None else torch.where(inside, call.input, 0)
+    x = input if inside is None else torch.where(inside, input, 0)
     from_input, kind = input_product(call.cell, x, weights), plain(call)
 
     steps = list(enumerate(from_input.unbind()))
