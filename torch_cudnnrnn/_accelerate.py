@@ -16,16 +16,23 @@ from torch import Tensor
 from ._core import patches, private
 from ._core.arguments import Call
 from ._core.call import layer_by_layer
+from ._core.listening import is_listening, note
 from ._core.native import ops
+from ._frontend import route
 from ._ops.autograd import run_with_gradients
 from ._ops.step import run_step
-from ._ops.watchers import is_plain, needs_gradient
+from ._ops.watchers import needs_gradient
 from ._reference.stand_by import TORCH_CELLS
 
-Results = Sequence[Tensor] | Tensor | None  # None leaves the call to torch
-# In half precision torch's kernels round at every step, and are at times the faster for it.
-_DTYPES = (torch.float32, torch.float64)
+Results = Sequence[Tensor] | Tensor | None  # None leaves the call to torch.
 _rnn = ops.rnn.default
+
+
+def _is_for_the_engine(tensors: Sequence[Any]) -> bool:
+    runner, reason = route.accelerated_route(tensors)
+    if is_listening():
+        route.note_route(runner, reason)
+    return runner == route.ENGINE
 
 
 def _infer(call: Call) -> list[Tensor]:
@@ -51,7 +58,7 @@ def _layers(
 ) -> list[Tensor] | None:
     states = hx if cell == "lstm" else [hx]
     tensors = (input, *states, *weights)
-    if input.dtype not in _DTYPES or not states or not is_plain(tensors):
+    if not _is_for_the_engine(tensors):
         return None
     run = _infer
     if needs_gradient(tensors):
@@ -66,7 +73,7 @@ def _layers(
     )
     if not (dropout and train and layers > 1):
         return run(call)
-    ops.check.default(*call)  # before any mask is drawn
+    ops.check.default(*call)  # A call that goes to torch must not have drawn a mask here.
     return layer_by_layer(call, run, lambda x: torch.dropout(x, dropout, True))
 
 
@@ -88,7 +95,7 @@ def _cell(
 ) -> Results:
     h, c = hx if cell == "lstm" else (hx, None)
     tensors = (input, h, c, w_ih, w_hh, b_ih, b_hh)
-    if input.dtype not in _DTYPES or not is_plain(tensors):
+    if not _is_for_the_engine(tensors):
         return None
     states = run_step(cell, tensors)
     return states if cell == "lstm" else states[0]
@@ -100,8 +107,10 @@ def _kernel(op: Any, key: str, serve: Callable[..., Results]) -> Callable[..., A
     def kernel(keys: Any, *arguments: Any) -> Any:
         try:
             results = serve(*arguments)
-        except (RuntimeError, IndexError, ValueError):
-            results = None  # torch raises its own error, or accepts what we do not
+        except (RuntimeError, IndexError, ValueError) as error:
+            # Torch will raise its own error, or accept what we do not.
+            note(f"The engine refused the call, so torch's own kernels took over: {error}")
+            results = None
         if results is None:
             return stock.call_boxed(keys, *arguments)
         return results if isinstance(results, Tensor) else tuple(results)

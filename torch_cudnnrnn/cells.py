@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
+from ._core.listening import is_listening
+from ._frontend import route
 from ._frontend.conversion import Twinned
 from ._frontend.frozen import run_frozen_cell
 from ._frontend.inputs import state_list
 from ._frontend.weights import cell_weights
 from ._ops.step import run_step
-from ._ops.watchers import is_plain
 
 __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
 
@@ -23,38 +25,30 @@ _RNN_CELLS = {"tanh": "rnn_tanh", "relu": "rnn_relu"}
 
 
 def cell_of(module: Any) -> str:
-    """Its name in the table of cells. The module may be torch's."""
+    """Returns the name, in the table of cells, of one of our cells or of torch's."""
     if isinstance(module, nn.RNNCell):
         return f"rnn_{module.nonlinearity}"
     return "lstm" if isinstance(module, nn.LSTMCell) else "gru"
 
 
 def _on_engine(module: Any, cell: str, input: Any, h: Any, c: Any) -> Sequence[Tensor] | None:
-    """The new states, unless the call is one for torch's cell to serve or to refuse."""
-    if torch.compiler.is_dynamo_compiling():
-        return None
+    """Returns the new states, or None if the call is one for torch's cell to serve or to refuse."""
+    if is_dynamo_compiling():
+        return None  # Reading the weights here would put a parametrization into the graph twice.
     tensors = (input, h, c, *cell_weights(module))
-    if not is_plain(tensors) or input is None:
-        if not isinstance(input, (Tensor, torch.fx.Proxy)):
-            raise TypeError(f"input: expected a Tensor, got {type(input).__name__}")
-        if not isinstance(h, (Tensor, torch.fx.Proxy, type(None))):
-            raise TypeError(f"hx: expected a tensor, got {type(h).__name__}")
-        return None
-    if not input.is_cpu or input.is_complex():
-        return None
-    if (
-        input.is_nested
-        or input.layout is not torch.strided
-        or (tensors[5] is None) != (tensors[6] is None)
-    ):
-        return None
-    rank = input.dim()
-    if rank == 2:
+    runner, reason = route.cell_route(tensors)
+    if is_listening():
+        route.note_route(runner, reason)
+    if runner == route.ENGINE:
         return run_step(cell, tensors)
-    if rank != 1:
-        return None
-    batched = [None if tensor is None else tensor.unsqueeze(0) for tensor in tensors[:3]]
-    return [state.squeeze(0) for state in run_step(cell, (*batched, *tensors[3:]))]
+    if runner == route.ENGINE_AS_A_BATCH:
+        batched = [None if tensor is None else tensor.unsqueeze(0) for tensor in tensors[:3]]
+        return [state.squeeze(0) for state in run_step(cell, (*batched, *tensors[3:]))]
+    if not isinstance(input, (Tensor, torch.fx.Proxy)):
+        raise TypeError(f"input: expected a Tensor, got {type(input).__name__}")
+    if not isinstance(h, (Tensor, torch.fx.Proxy, type(None))):
+        raise TypeError(f"hx: expected a tensor, got {type(h).__name__}")
+    return None
 
 
 class LSTMCell(Twinned, nn.LSTMCell):
@@ -66,7 +60,8 @@ class LSTMCell(Twinned, nn.LSTMCell):
         if hx is None:
             states = _on_engine(self, "lstm", input, None, None)
         elif isinstance(hx, (tuple, list)):
-            states = _on_engine(self, "lstm", input, *state_list(hx, 2))
+            h, c = state_list(hx, 2)
+            states = _on_engine(self, "lstm", input, h, c)
         else:
             states = None
         return super().forward(input, hx) if states is None else (states[0], states[1])

@@ -14,7 +14,7 @@ from ._frontend.dropout import seeded_dropout
 from ._frontend.inference_only import run_for_inference
 from ._frontend.inputs import as_step_tensor, check_dense
 from ._frontend.options import clip_bounds, is_number, one_of
-from ._frontend.stack import run_stack
+from ._frontend.stack import run_flat_call
 
 __all__ = ["canonical_to_params", "cudnn_rnn", "mxnet_rnn", "params_size", "params_to_canonical"]
 
@@ -126,9 +126,9 @@ def cudnn_rnn(
     if not is_training:
         results = run_for_inference(call, [input, *states.values(), params])
     elif dropout:
-        results = run_stack(call, lambda x: seeded_dropout(x, dropout, seed, seed2))
+        results = run_flat_call(call, lambda x: seeded_dropout(x, dropout, seed, seed2))
     else:
-        results = run_stack(call, None)
+        results = run_flat_call(call, None)
     if not time_major:
         results = [result.transpose(0, 1) for result in results]
     return results[0], results[1], results[2] if rnn_mode == "lstm" else None
@@ -291,5 +291,7 @@ def mxnet_rnn(
         clip=_mxnet_clip(mode, lstm_state_clip_min, lstm_state_clip_max, lstm_state_clip_nan),
         clip_nan=bool(lstm_state_clip_nan),
     )
-    results = run_stack(call, (lambda x: seeded_dropout(x, p, 0, 0)) if training and p else None)
+    results = run_flat_call(
+        call, (lambda x: seeded_dropout(x, p, 0, 0)) if training and p else None
+    )
     return tuple(results) if state_outputs else results[0]

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ._core.call import ALGORITHMS
-from ._core.private import is_tracing
-from ._frontend import fx
+from ._core.listening import is_listening
+from ._frontend import fx, route
 from ._frontend.conversion import Twinned
-from ._frontend.conversion import new_converted as new_converted  # pickles look for it here
-from ._frontend.frozen import short_layer_call
+from ._frontend.conversion import new_converted as new_converted  # Pickles look for it here.
+from ._frontend.frozen import run_short_layer
 from ._frontend.layer import flatten_weights, run_layer
 from ._frontend.options import clip_bounds, one_of, plain_int, skips_input
 from ._frontend.variants import (
@@ -22,11 +22,9 @@ from ._frontend.variants import (
     Variant,
     adopt,
     changed_options,
-    options_torch_lacks,
     reset_gains,
 )
 from ._frontend.weights import WeightsByName, current_weights, remove_input_matrices
-from ._reference.stand_by import TORCH_CELLS
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
@@ -34,16 +32,28 @@ Activation = Callable[[Tensor], Tensor]
 ClipArgument = float | tuple[float, float] | None
 
 
-def _forward_in_fx_graph(settings: dict[str, Any], *arguments: Any) -> Any:
-    """Our forward alone, where fx finds it called directly: on the root, or through super().
+def _forward_in_fx_graph(
+    settings: dict[str, Any],
+    weights: list[Tensor],
+    input: Any,
+    hx: Any,
+    lengths: Any,
+    resets: Any,
+    return_states: bool = False,
+) -> Any:
+    """Stands for our forward where fx finds it called directly: on the root, or through super().
 
     Pickled graphs name this function, and trace it again as they load.
     """
+    arguments = weights, input, hx, lengths, resets, return_states
     if tracer := fx.tracer_of(arguments):
         return tracer.create_proxy(
             "call_function", _forward_in_fx_graph, (settings, *arguments), {}
         )
-    return run_layer(SimpleNamespace(**settings, _varied=False, _is_prepacked=False), *arguments)
+    layer = SimpleNamespace(**settings)
+    runner, reason = route.layer_route(layer, *arguments)
+    route.note_route(runner, reason)
+    return run_layer(runner, layer, *arguments)
 
 
 class _Recurrent(Twinned, WeightsByName):
@@ -52,8 +62,9 @@ class _Recurrent(Twinned, WeightsByName):
     algorithm = "auto"
     cell_clip: tuple[float, float] | None = None
     clip_nan = False
-    packed_weights: Tensor  # once frozen
-    _varied = False  # only then are the next six read
+    packed_weights: Tensor  # Only a frozen layer has this buffer.
+    # The next six are read only from a layer that was made with one of them, which sets this flag.
+    _varied = False
     layer_norm: Any = Default()
     recurrent_dropout: Any = Default()
     zoneout: Any = Default()
@@ -98,7 +109,7 @@ class _Recurrent(Twinned, WeightsByName):
     def reset_parameters(self) -> None:
         if not self._varied:
             return super().reset_parameters()
-        # Torch's would also draw the gains, and an activation's own parameters.
+        # Torch's method would also draw the gains, and an activation's own parameters.
         bound = self.hidden_size**-0.5
         for weight in current_weights(self):
             nn.init.uniform_(weight, -bound, bound)
@@ -127,36 +138,23 @@ class _Recurrent(Twinned, WeightsByName):
             return_states: Adds a third result, structured like hx with time in front: the state
                 after each step.
         """
-        if self._is_prepacked:
-            plain = lengths is None and resets is None and return_states is False
-            return (plain and short_layer_call(self, input, hx)) or run_layer(
-                self, [self.packed_weights], input, hx, lengths, resets, return_states
-            )
-        if nn.Module.__call__ is not fx.STOCK_CALL:
-            arguments = (
-                input,
-                hx,
-                lengths,
-                resets,
-                *([] if return_states is False else [return_states]),
-            )
-            if tracer := fx.tracer_for(self, arguments):
-                settings = fx.settings_of(tracer, self)
-                return _forward_in_fx_graph(settings, current_weights(self), *arguments)
-        if (
-            lengths is None
-            and resets is None
-            and is_tracing()
-            and not return_states
-            and self._traces_as_torchs(input)
-        ):
+        # The arguments are spelled out each time, since Python calls with *arguments are slower.
+        weights = [] if self._is_prepacked else current_weights(self)
+        runner, reason = route.layer_route(self, weights, input, hx, lengths, resets, return_states)
+        if is_listening():
+            route.note_route(runner, reason)
+        if runner == route.FROZEN_SHORT:
+            if results := run_short_layer(self, input, hx):
+                return results
+            runner = route.FROZEN  # The call is malformed, and the general path says how.
+        elif runner == route.FX_NODE:
+            arguments = input, hx, lengths, resets, return_states
+            settings = fx.settings_of(fx.tracer_for(self, arguments), self)
+            return _forward_in_fx_graph(settings, weights, *arguments)
+        elif runner == route.TORCH_FORWARD:
             return super().forward(input, hx)
-        return run_layer(self, current_weights(self), input, hx, lengths, resets, return_states)
-
-    def _traces_as_torchs(self, input: Any) -> bool:
-        """So that the trace opens with torch alone. ONNX needs it only to find the packing."""
-        for_onnx = torch.onnx.is_in_onnx_export() and not isinstance(input, PackedSequence)
-        return not for_onnx and self.mode.lower() in TORCH_CELLS and not options_torch_lacks(self)
+        weights = weights or [self.packed_weights]
+        return run_layer(runner, self, weights, input, hx, lengths, resets, return_states)
 
     def extra_repr(self) -> str:
         options = (f", {name}={value!r}" for name, value in changed_options(self).items())

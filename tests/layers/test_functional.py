@@ -111,7 +111,9 @@ def test_only_lstm_reads_input_c():
 
 def test_weights_are_views_and_backward_builds_one_vector(monkeypatch):
     tensors, run, weights, full_size = tensors_of(Case()), stack._run, [], []
-    monkeypatch.setattr(stack, "_run", lambda call: weights.extend(call.weights) or run(call))
+    monkeypatch.setattr(
+        stack, "_run", lambda on, call: weights.extend(call.weights) or run(on, call)
+    )
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):

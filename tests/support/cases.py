@@ -53,7 +53,7 @@ def flat(results):
 
 @contextlib.contextmanager
 def on_reference():
-    with mock.patch.object(stack, "_run", reference):
+    with mock.patch.object(stack, "_run", lambda runner, call: reference(call)):
         yield
 
 

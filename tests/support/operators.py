@@ -26,7 +26,7 @@ class Recorder(TorchDispatchMode):
 def operator_call(case, device, monkeypatch):
     calls = []
     with monkeypatch.context() as patch:
-        patch.setattr(stack, "_run", lambda call: calls.append(call) or ops.rnn.default(*call))
+        patch.setattr(stack, "_run", lambda _, call: calls.append(call) or ops.rnn.default(*call))
         case.call(case.layer(device=device), *case.inputs(device))
     call = calls[0]
     return call._replace(

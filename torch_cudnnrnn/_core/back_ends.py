@@ -11,7 +11,7 @@ from .native import ops
 
 
 class BackEnd(NamedTuple):
-    reserve_bytes: Callable[[Call], int]  # what a traced graph allocates
+    reserve_bytes: Callable[[Call], int]  # A traced graph allocates this much.
     host_reserved_length: int
     backward_reads_output: bool
     computes_in_half: bool
@@ -28,9 +28,13 @@ def _engine_reserve_bytes(call: Call) -> int:
     return rows * per_row * max(call.input.dtype.itemsize, 4)
 
 
-# By device type. The cuDNN back end adds itself.
-BACK_ENDS = {"cpu": BackEnd(_engine_reserve_bytes, 0, False, False)}
+# The cuDNN back end adds itself as "cuda". On other devices only shapes are asked of the operators,
+# and autocast has its usual effect.
+BACK_ENDS = {
+    "cpu": BackEnd(_engine_reserve_bytes, 0, backward_reads_output=False, computes_in_half=False),
+    "other": BackEnd(_engine_reserve_bytes, 0, backward_reads_output=False, computes_in_half=True),
+}
 
 
 def back_end(input: Tensor) -> BackEnd:
-    return BACK_ENDS["cuda" if input.is_cuda else "cpu"]
+    return BACK_ENDS["cpu" if input.is_cpu else "cuda" if input.is_cuda else "other"]

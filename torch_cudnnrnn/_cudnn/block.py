@@ -14,7 +14,7 @@ from .._core.call import Layout, layout_of, plain_call, replace, weight_shapes
 from .._core.native import ops
 from .._core.private import copy_all
 from .._ops.autocast import cast_each
-from .._ops.watchers import is_unwatched
+from .._ops.watchers import watcher_of
 from . import driver, runtime
 
 
@@ -53,7 +53,7 @@ def _ask_cudnn(layout: Layout, device: torch.device, dtype: torch.dtype) -> Bloc
 
 
 def _block_for(weights: Sequence[Tensor], layout: Layout, dtype: torch.dtype) -> Block | None:
-    """None for weights that cuDNN would not run, or not in place, as without biases."""
+    """Returns None for weights that cuDNN would not run, or not in place, as without biases."""
     device = weights[0].device
     if (
         runtime.load_failure()
@@ -81,7 +81,7 @@ class _Cast(torch.autograd.Function):
 
 
 def cast_into_block(call: Call, dtype: torch.dtype) -> Call:
-    """For autocast, whose copies may as well be made in the right place."""
+    """Autocast copies the weights anyway, so the copies may as well lie where cuDNN reads them."""
     needed = call.input.dim() > 0 and any(weight.dtype != dtype for weight in call.weights)
     block = _block_for(call.weights, layout_of(call), dtype) if needed else None
     if block is None:
@@ -94,9 +94,9 @@ def cast_into_block(call: Call, dtype: torch.dtype) -> Call:
 def move_into_block(weights: Sequence[Any], layout: Layout) -> None:
     """Changes where the parameters lie, unless something else may rely on that."""
     first = weights[0]
-    if any(type(weight) is not nn.Parameter for weight in weights) or not is_unwatched(weights):
+    if any(type(weight) is not nn.Parameter for weight in weights) or watcher_of(weights):
         return
-    if not (first.is_cuda or first.is_cpu) or not back_end(first).forward:
+    if not back_end(first).forward:
         return
     block = _block_for(weights, layout, first.dtype)
     if block is None or any(weight.dtype != first.dtype for weight in weights):
@@ -121,7 +121,7 @@ def _lie_in(block: Block, weights: Sequence[Tensor]) -> bool:
 
 
 def _owns_its_memory(weight: Tensor, block_bytes: int) -> bool:
-    """Alone or in an earlier block, and not in a sharded model's buffer or another process's."""
+    """Whether it lies alone or in an earlier block, not in a sharded model's or a shared buffer."""
     storage = weight.untyped_storage()
     fits = storage.nbytes() in (weight.nbytes, block_bytes)
     return fits and storage.resizable() and not weight.is_inference()

@@ -3,28 +3,17 @@
 from torch import Tensor
 
 from .._core.arguments import Call
-from .._core.back_ends import back_end
 from .._core.native import ops
 from .._ops.autograd import run_with_gradients
-from .._ops.call_template import tensors_of
-from .._ops.watchers import is_unwatched, needs_gradient
+from .._ops.watchers import needs_gradient
 from . import kernels, mappings
 
 
-def serves(call: Call) -> bool:
-    input = call.input
-    return (
-        back_end(input).forward is not None
-        and (input.is_cuda or input.is_cpu)
-        and is_unwatched(tensors_of(call))
-    )
-
-
 def with_steps_on_host(call: Call) -> Call:
-    """What backward saves is then on the host as well."""
+    """Downloading lengths and resets this early puts the copies that backward keeps on the host."""
     try:
         return mappings.with_steps_on_host(call)
-    except NotImplementedError:  # a tensor without data, which validation names
+    except NotImplementedError:  # One of them has no data, and validation says which.
         ops.check.default(*call)
         raise
 

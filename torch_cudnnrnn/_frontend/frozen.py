@@ -11,13 +11,13 @@ from torch import Tensor
 
 from .._core.arguments import Call
 from .._core.call import Layout, initial_states, plain_call, replace
+from .._core.listening import is_listening
 from .._core.native import ops
 from .._core.private import any_autocast, autocast_is_on, is_tracing
 from .._core.tangents import has_tangent
 from .._ops.autocast import is_cast
 from .._ops.frozen import NO_GRADIENT
-from .._ops.watchers import is_plain, needs_gradient
-from . import inputs
+from . import inputs, route
 
 # The order is part of the stored format, as is all of csrc/cpu/frozen/image.cpp's header.
 PRECISIONS = ("float32", "float16", "bfloat16", "int8")
@@ -40,7 +40,7 @@ def pack(call: Call, precision: str) -> Tensor:
 def cell_call(
     module: Any, cell: str, input: Tensor, states: list[Tensor], weights: list[Tensor]
 ) -> Call:
-    """A cell as a stack of one layer."""
+    """Describes a cell's call as that of a stack of one layer."""
     layout = Layout(cell, 1, module.hidden_size, module.input_size, False, 0, False)
     return replace(plain_call(layout, input, states, weights), bias=len(weights) > 2)
 
@@ -50,7 +50,7 @@ def is_built_in(name: str) -> bool:
 
 
 def _header(packed: Tensor) -> bytes | None:
-    """None for a buffer that is yet to be filled."""
+    """Returns None for a buffer that is yet to be filled."""
     if packed.is_meta or packed.dtype != torch.uint8 or packed.dim() != 1:
         return None
     header = bytes(packed[:_HEADER_BYTES].tolist())
@@ -58,17 +58,17 @@ def _header(packed: Tensor) -> bytes | None:
 
 
 def describe(module: Any) -> str:
-    """For its repr."""
+    """Returns the words that a frozen module adds to its repr."""
     packed = module._buffers[BUFFER]
     header = type(packed) is Tensor and _header(packed)
     return f", frozen={PRECISIONS[header[_FORMAT_BYTE]]!r}" if header else ", frozen"
 
 
 def mismatch(module: Any, given: Any) -> str | None:
-    """Why a state dict's weights do not fit. Those of another precision may have the same size."""
+    """Says why a state dict's weights do not fit: another precision's may have the same size."""
     own = module._buffers[BUFFER]
     if not isinstance(given, Tensor) or given.shape != own.shape or given.is_meta:
-        return None  # for torch to judge
+        return None  # Torch's own loading reports these.
     if _header(given) and _header(own) in (None, _header(given)):
         return None
     return "expected those of a layer like this one, frozen at the same precision, got others"
@@ -89,40 +89,30 @@ def run_frozen(packed: Tensor, call: Call) -> list[Tensor]:
     return results
 
 
-def _short_call(op: Any, module: Any, input: Any, hx: Any, is_lstm: bool, rank: int) -> Any:
-    """The results of a plain, valid call. For any other, the long way names what is wrong."""
-    h, c = hx, None
-    if is_lstm and hx is not None:
-        if type(hx) is not tuple or len(hx) != 2 or hx[0] is None or hx[1] is None:
-            return None
-        h, c = hx
-    tensors = (input, h, c)
-    if input is None or not is_plain(tensors) or needs_gradient(tensors):
-        return None
+def run_short_layer(layer: Any, input: Tensor, hx: Any) -> Any:
+    """Returns None for a malformed call, since only the general path can name what is wrong."""
+    is_lstm, batch_first = layer.mode == "LSTM", layer.batch_first
+    h, c = hx if is_lstm and hx is not None else (hx, None)
     try:
-        if rank == 3 and module.batch_first:
-            results = op(module._buffers[BUFFER], input.transpose(0, 1), h, c)
-            results[0] = results[0].transpose(0, 1)
-            return results
-        return op(module._buffers[BUFFER], input, h, c)
+        found = _layer(
+            layer._buffers[BUFFER], input.transpose(0, 1) if batch_first else input, h, c
+        )
     except (RuntimeError, IndexError):
         return None
-
-
-def short_layer_call(layer: Any, input: Any, hx: Any) -> Any:
-    """For a full batch. A step's arithmetic can take less time than the general path's Python."""
-    if layer.training or type(input) is not Tensor or input.dim() != 3:
-        return None
-    is_lstm = layer.mode == "LSTM"
-    results = _short_call(_layer, layer, input, hx, is_lstm, 3)
-    return results and (results[0], (results[1], results[2]) if is_lstm else results[1])
+    output = found[0].transpose(0, 1) if batch_first else found[0]
+    return output, (found[1], found[2]) if is_lstm else found[1]
 
 
 def run_frozen_cell(module: Any, cell: str, input: Any, hx: Any) -> Any:
-    is_lstm = cell == "lstm"
-    states = None
-    if type(input) is Tensor and input.dim() == 2:
-        states = _short_call(_cell, module, input, hx, is_lstm, 2)
+    is_lstm, states = cell == "lstm", None
+    if is_listening():
+        route.note_route(route.FROZEN, "it is frozen")
+    if route.fits_short_operator(input, 2, hx, is_lstm):
+        h, c = hx if is_lstm and hx is not None else (hx, None)
+        try:  # noqa: SIM105  (contextlib.suppress would add to every small step's time)
+            states = _cell(module._buffers[BUFFER], input, h, c)
+        except (RuntimeError, IndexError):
+            pass  # The call is malformed, and the general path says how.
     states = states or _cell_as_a_layer(module, cell, input, inputs.state_list(hx, 1 + is_lstm))
     return (states[0], states[1]) if is_lstm else states[0]
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.fx import Proxy
 
 from .._core.private import compiling
-from .layer import SETTINGS
+from .options import SETTINGS
 from .variants import changes, variant_of
 
 # While it traces, fx puts a function of its own in this one's place.
@@ -35,13 +35,14 @@ def tracer_for(module: nn.Module, arguments: Any) -> Any:
 def record_leaf(
     tracer: Any, layer: nn.Module, arguments: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
-    """The module's call as one node, so that its hooks and its forward run with the graph."""
+    """Records the call as one node, so that the module's hooks and forward run with the graph."""
     return tracer.create_proxy("call_module", tracer.path_of_module(layer), arguments, keywords)
 
 
 def settings_of(tracer: Any, layer: nn.RNNBase) -> dict[str, Any]:
     path = tracer.path_of_module(layer)
-    flag = f"{path}.training" if path else "training"  # read as the graph runs, so eval() works
+    # The flag is read as the graph runs, so that eval() still has its effect.
+    flag = f"{path}.training" if path else "training"
     training = tracer.create_proxy("get_attr", flag, (), {})
     settings = {name: getattr(layer, name) for name in SETTINGS} | {"training": training}
     if changed := changes(variant_of(layer)):

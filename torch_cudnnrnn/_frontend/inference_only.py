@@ -11,7 +11,7 @@ from .._core.call import map_differentiable
 from .._core.native import ops
 from .._core.tangents import has_tangent
 from .._ops.kernels import refuse_gradient
-from .stack import run_stack
+from .stack import run_flat_call
 
 
 class _GradientTrap(torch.autograd.Function):
@@ -38,8 +38,8 @@ def run_for_inference(call: Call, sources: Sequence[Tensor]) -> list[Tensor]:
     if has_tangent(sources):
         refuse_gradient()
     if not torch.is_grad_enabled():
-        return run_stack(call, None)
-    results = run_stack(map_differentiable(call, Tensor.detach), None)
+        return run_flat_call(call, None)
+    results = run_flat_call(map_differentiable(call, Tensor.detach), None)
     traps = [_GradientTrap.apply(source) for source in sources if source.requires_grad]
     if not traps:
         return results

@@ -13,45 +13,45 @@ from .._core.cells import CELLS
 from .._core.private import autocast_is_on, compiling
 from .._cudnn.block import move_into_block
 from .._ops.autocast import is_cast
-from . import inputs
+from . import inputs, route
 from .frozen import run_frozen
-from .options import OUR_OPTIONS, clip_bounds
+from .options import OUR_OPTIONS, SETTINGS, clip_bounds
 from .scanned import run_scanned
 from .stack import run_stack
 from .variants import gains_of, variant_of
 from .weights import stored_weights
 
-# All that is read from a layer, apart from its weights.
-SETTINGS = (
-    *("mode", "hidden_size", "num_layers", "bidirectional", "bias", "proj_size", "batch_first"),
-    *("dropout", "training", "input_mode", "cell_clip", "clip_nan", "algorithm"),
-)
 _CELL_OF_MODE = {cell.upper(): cell for cell in CELLS}
+_STATES_OF_MODE = {cell.upper(): sizes.states for cell, sizes in CELLS.items()}
 
 
 def run_layer(
+    runner: str,
     layer: Any,
     weights: list[Tensor],
     input: Any,
     hx: Any,
     lengths: Any,
     resets: Any,
-    return_states: bool = False,
+    return_states: bool,
 ) -> tuple[Any, ...]:
-    count = CELLS[_CELL_OF_MODE[layer.mode]].states
+    """Runs the call on the runner that `route.layer_route` chose for it."""
+    count = _STATES_OF_MODE[layer.mode]
     states = inputs.state_list(hx, count)
     if return_states is not False and return_states is not True:
         raise TypeError(f"return_states: expected a bool, got {type(return_states).__name__}")
     if isinstance(input, Tensor):
         try:
-            results = _run_padded(layer, weights, input, states, lengths, resets, return_states)
+            results = _run_padded(
+                runner, layer, weights, input, states, lengths, resets, return_states
+            )
         except Exception:
-            # No operator takes these, so only a call that failed need pay for the test.
+            # No operator takes sparse or nested tensors, so only a failed call tests for them.
             for name, tensor in [("input", input), *[("hx", state) for state in states]]:
                 inputs.check_dense(name, tensor)
             raise
     elif isinstance(input, PackedSequence):
-        results = _run_packed(layer, weights, input, states, lengths, resets, return_states)
+        results = _run_packed(runner, layer, weights, input, states, lengths, resets, return_states)
     else:
         raise TypeError(f"input: expected a Tensor or PackedSequence, got {type(input).__name__}")
     if count == 1:
@@ -92,8 +92,6 @@ def _call(
     lengths: Tensor | None,
     resets: Tensor | None,
 ) -> Call:
-    if input.dtype != weights[0].dtype and not layer._is_prepacked:
-        _check_dtype(input, weights[0])
     clip = layer.cell_clip
     clip_min, clip_max = (None, None) if clip is None else clip_bounds("cell_clip", clip)  # type: ignore[misc]
     return Call(
@@ -118,28 +116,31 @@ def _call(
 
 
 def call_for_packing(layer: Any, weights: list[Tensor], input: Tensor) -> Call:
-    """Of one of torch's layers too."""
+    """The layer may still be one of torch's, which lacks our options: they get their defaults."""
     settings = {name: getattr(layer, name, OUR_OPTIONS.get(name)) for name in SETTINGS}
     return _call(SimpleNamespace(**settings), weights, input, [], None, None, None)
 
 
-def _run(layer: Any, call: Call, return_states: bool) -> list[Tensor]:
-    if layer._is_prepacked:
+def _run(runner: str, layer: Any, call: Call, return_states: bool) -> list[Tensor]:
+    if runner == route.FROZEN:
         if return_states:
             raise ValueError("return_states: expected False for a frozen layer, got True")
         if layer.training and layer.dropout and layer.num_layers > 1:
             raise RuntimeError("a frozen layer has no dropout: expected eval mode, got training")
         return run_frozen(call.weights[0], call)
+    if call.input.dtype != call.weights[0].dtype:
+        _check_dtype(call.input, call.weights[0])
     between = None
     if layer.dropout and layer.training:
         between = functools.partial(nn.functional.dropout, p=layer.dropout)
-    if layer._varied or return_states:
+    if runner == route.SCAN:
         variant, gains = variant_of(layer), gains_of(layer)
         return run_scanned(call, variant, gains, layer.training, between, return_states)
-    return run_stack(call, between)
+    return run_stack(runner, call, between)
 
 
 def _run_padded(
+    runner: str,
     layer: Any,
     weights: list[Tensor],
     input: Tensor,
@@ -153,26 +154,27 @@ def _run_padded(
         name = layer.mode.partition("_")[0]
         raise ValueError(f"{name}: Expected input to be 2D or 3D, got {rank}D instead")
     inputs.check_state_rank(states, rank)
+    batch_first = layer.batch_first
     if lengths is not None:
         lengths = inputs.as_step_tensor("lengths", lengths, input)
     if resets is not None:
-        resets = inputs.time_major_resets(resets, input, layer.batch_first)
+        resets = inputs.time_major_resets(resets, input, batch_first)
 
     if rank == 2:
         if lengths is not None and lengths.dim() == 0:
             lengths = lengths.unsqueeze(0)
         input, states = input.unsqueeze(1), [state.unsqueeze(1) for state in states]
-    elif layer.batch_first:
+    elif batch_first:
         input = input.transpose(0, 1)
-    results = _run(
-        layer, _call(layer, weights, input, states, None, lengths, resets), return_states
-    )
+    call = _call(layer, weights, input, states, None, lengths, resets)
+    results = _run(runner, layer, call, return_states)
     if rank == 2:
         return [result.squeeze(-2) for result in results]
-    return [results[0].transpose(0, 1), *results[1:]] if layer.batch_first else results
+    return [results[0].transpose(0, 1), *results[1:]] if batch_first else results
 
 
 def _run_packed(
+    runner: str,
     layer: Any,
     weights: list[Tensor],
     input: PackedSequence,
@@ -191,6 +193,6 @@ def _run_packed(
     if not states:
         shapes = state_shapes(call, inputs.packed_batch(input))
         call = replace(call, states=[input.data.new_zeros(shape) for shape in shapes])
-    output, *finals = _run(layer, call, return_states)
+    output, *finals = _run(runner, layer, call, return_states)
     packed = PackedSequence(output, input.batch_sizes, input.sorted_indices, input.unsorted_indices)
     return [packed, *inputs.reorder(finals, input.unsorted_indices)]

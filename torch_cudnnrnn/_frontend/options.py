@@ -13,6 +13,11 @@ OUR_OPTIONS = {
     "cell_clip": None,
     "clip_nan": False,
 }
+# These are all the attributes that a call reads from a layer, apart from its weights.
+SETTINGS = (
+    *("mode", "hidden_size", "num_layers", "bidirectional", "bias", "proj_size", "batch_first"),
+    *("dropout", "training", "input_mode", "cell_clip", "clip_nan", "algorithm"),
+)
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
@@ -22,7 +27,7 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
 
 
 def plain_int(value: Any) -> Any:
-    """NumPy's integers as Python's; anything else as it is, for the caller to judge."""
+    """Turns NumPy's integers into Python's, and leaves anything else for the caller to judge."""
     if isinstance(value, numbers.Integral) and not isinstance(value, int):
         return operator.index(value)
     return value

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import parametrize
 
 _CELL_NAMES = frozenset(["weight_ih", "weight_hh", "bias_ih", "bias_hh"])
@@ -56,10 +57,7 @@ class WeightsByName(nn.RNNBase):
 def current_weights(layer: nn.RNNBase) -> list[Tensor]:
     names = layer._flat_weights_names
     # Module.__getattr__ would be a large part of a one-step call. A subclass may have properties.
-    if (
-        type(layer).__module__ == "torch_cudnnrnn.modules"
-        and not torch.compiler.is_dynamo_compiling()
-    ):
+    if type(layer).__module__ == "torch_cudnnrnn.modules" and not is_dynamo_compiling():
         parameters, attributes, found = layer._parameters, layer.__dict__, []
         for name in names:
             weight = parameters.get(name)
@@ -78,12 +76,12 @@ def current_weights(layer: nn.RNNBase) -> list[Tensor]:
 
 
 def stored_weights(layer: nn.RNNBase) -> list[Any]:
-    """None for a weight that is computed, or is not a parameter."""
+    """Gives None in the place of a weight that is computed, or is not a parameter."""
     return [layer._parameters.get(name) for name in layer._flat_weights_names]
 
 
 def cell_weights(cell: nn.RNNCellBase) -> tuple[Any, ...]:
-    """The two matrices and the two biases."""
+    """Returns the two matrices and the two biases."""
     found = cell._parameters
     if type(cell).__module__ == "torch_cudnnrnn.cells" and cell.__dict__.keys().isdisjoint(
         _CELL_NAMES
@@ -96,7 +94,7 @@ def cell_weights(cell: nn.RNNCellBase) -> tuple[Any, ...]:
 
 
 def remove_input_matrices(layer: nn.RNNBase) -> None:
-    """Those of the first layer."""
+    """Only the first layer loses them, since the others read the layer below."""
     for names in layer._all_weights[: 2 if layer.bidirectional else 1]:
         layer._flat_weights_names.remove(names[0])
         delattr(layer, names.pop(0))
@@ -106,7 +104,7 @@ def add_full_projection(layer: nn.RNNBase) -> None:
     """Gives a new LSTM without projection an uninitialised one, to its own width."""
     layer.proj_size = size = layer.hidden_size
     for names in layer._all_weights:
-        for name in names:  # registered anew, to keep torch.nn's order
+        for name in names:  # Registering them anew keeps torch.nn's order.
             layer._parameters[name] = layer._parameters.pop(name)
         last = getattr(layer, names[-1])
         names.append("weight_hr" + names[-1].partition("_hh")[2])
@@ -117,7 +115,7 @@ def add_full_projection(layer: nn.RNNBase) -> None:
 def has_substituted_weights(layer: nn.RNNBase) -> bool:
     """Whether torch's layer computes with a tensor that was written into its list."""
     if parametrize.is_parametrized(layer) or layer._weights_have_changed():
-        return False  # it will make the list anew
+        return False  # Torch will make the list anew.
     pairs = zip(layer._flat_weights_names, layer._flat_weights, strict=False)
     return any(getattr(layer, name, weight) is not weight for name, weight in pairs)
 

@@ -28,7 +28,7 @@ def with_autocast(
     if not autocast_is_on(device) or not all(map(is_cast, differentiable(call))):
         return run(call)  # where dtypes differ, validation names them as the caller gave them
     dtype = working = torch.get_autocast_dtype(device)
-    if call.input.is_cpu and not back_end(call.input).computes_in_half:
+    if not back_end(call.input).computes_in_half:
         # Rounded weights would only be widened again, and every call would hold its own copy.
         alike = all(weight.dtype == dtype for weight in call.weights)
         working = dtype if alike else torch.float32

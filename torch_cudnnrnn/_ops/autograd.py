@@ -18,19 +18,20 @@ from .._reference.gradients import pull_back, reference_gradients
 from . import vmap
 from .call_template import STEP_COUNT, CallTemplate, Wants, tensors_of
 from .second_derivatives import second_derivatives
-from .watchers import is_unwatched
+from .watchers import watcher_of
 
 
-def is_traced(input: Tensor) -> bool:
+def _may_be_recorded(input: Tensor) -> bool:
+    """Below the operator, a compiler shows only as a dispatch mode or a tensor subclass."""
     return private.dispatch_modes() > 0 or type(input) not in (Tensor, torch.nn.Parameter)
 
 
 def _run_forward(call: Call) -> list[Tensor]:
     target = back_end(call.input)
-    if target.forward and not call.input.is_meta and is_unwatched(tensors_of(call)):
+    if target.forward and not watcher_of(tensors_of(call)):
         return target.forward(call, None)
     # A traced graph needs the reserve's size in advance; eager mode takes what the back end asks.
-    size = target.reserve_bytes(call) if is_traced(call.input) else None
+    size = target.reserve_bytes(call) if _may_be_recorded(call.input) else None
     results: list[Tensor] = ops.rnn_forward.default(*call, size)
     return results
 
@@ -43,11 +44,11 @@ def _run_backward(
     if reserve_space is None:
         output, *_, reserve_space, host_reserved = _run_forward(call)
     direct = back_end(call.input).backward
-    if direct and not call.input.is_meta and is_unwatched(tensors):
+    if direct and not watcher_of(tensors):
         given = BackwardArguments(output, reserve_space, *grads, *wants)  # type: ignore[call-arg,arg-type]
         return direct(call, given, host_reserved, sole_user, True)
     # A compiler may merge equal forward calls, whose backward calls then share a reserve.
-    eager = not is_traced(call.input)
+    eager = not _may_be_recorded(call.input)
     found: list[Tensor] = ops.rnn_backward.default(
         *call, output, reserve_space, *grads, *wants, host_reserved, sole_user and eager, eager
     )
@@ -58,7 +59,9 @@ def _snapshot(steps: Tensor | None) -> Tensor | None:
     """Lengths and resets often lie in a NumPy buffer, whose refilling autograd cannot see."""
     if steps is None:
         return None
-    return ops.snapshot.default(steps.detach()) if is_traced(steps) else steps.detach().clone()
+    return (
+        ops.snapshot.default(steps.detach()) if _may_be_recorded(steps) else steps.detach().clone()
+    )
 
 
 def _save(ctx: Any, template: CallTemplate, tensors: Sequence[Any], results: Sequence[Any]) -> None:
@@ -234,5 +237,5 @@ class DifferentiableBackward(Function):
 
 
 def run_with_gradients(call: Call) -> list[Tensor]:
-    """The output and the final states, without the two reserves."""
+    """Returns the output and the final states, without the two reserves."""
     return list(Forward.apply(CallTemplate(call), *tensors_of(call))[:-2])

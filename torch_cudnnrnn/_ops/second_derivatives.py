@@ -25,7 +25,7 @@ from .._core.sequences import through_padding
 from .._reference.cells import STEPS, Variation, input_product, plain
 from .._reference.gradients import pull_back
 from .._scan.errors import NotNativeError
-from .watchers import is_plain
+from .watchers import watcher_of
 
 # For fewer steps than this, the reference costs less than making a plan.
 _LEAST_STEPS = 8
@@ -125,7 +125,8 @@ def second_derivatives(
         or steps < _LEAST_STEPS
         or not call.input.is_cpu
         or not call.input.numel()
-        or not is_plain(given)
+        or watcher_of(given)
+        or private.any_autocast()
         or any(map(private.is_legacy_batched, given))
         or _scanner() is None
     ):

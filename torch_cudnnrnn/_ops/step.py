@@ -13,26 +13,26 @@ from torch import Tensor
 from .._core.arguments import Call
 from .._core.cells import CELLS
 from .._core.native import ops
-from .._core.private import is_legacy_batched
+from .._core.private import any_autocast, is_legacy_batched
 from .._reference.gradients import pull_back
 from .._reference.rnn import reference
-from .watchers import is_plain, needs_gradient
+from .watchers import needs_gradient, watcher_of
 
 _forward, _backward = ops.cell_forward.default, ops.cell_backward.default
 
 
 def run_step(cell: str, tensors: Sequence[Any]) -> Sequence[Tensor]:
-    """Returns the new states. The caller has checked `is_plain`."""
+    """Returns the new states. The caller has made sure that there is no watcher and no autocast."""
     if needs_gradient(tensors):
         if tensors[3] is not None and not tensors[3].requires_grad:
-            # Torch then keeps no input, so programs may write to it
+            # Torch's cell keeps no input for such weights, so programs may write to it later.
             tensors = (tensors[0].clone(), *tensors[1:])
         return _APPLY[cell](*tensors)  # type: ignore[no-any-return]
     return _forward(*tensors, cell, False)  # type: ignore[no-any-return]
 
 
 def _function_for(cell: str) -> Any:
-    """One for each cell, since an attribute on every ctx would keep the garbage collector busy."""
+    """Each cell has its own, as an attribute on every ctx would keep the garbage collector busy."""
 
     class Step(torch.autograd.Function):
         @staticmethod
@@ -46,7 +46,8 @@ def _function_for(cell: str) -> Any:
             saved, grads = ctx.saved_tensors, (grad_h, grad_c)
             if (
                 torch.is_grad_enabled()
-                or not is_plain(grads)
+                or watcher_of(grads)
+                or any_autocast()
                 or is_legacy_batched(grad_h)
                 or (grad_c is not None and is_legacy_batched(grad_c))
             ):

@@ -1,37 +1,37 @@
-"""Tells plain eager calls from those that some part of torch is recording or transforming."""
+"""Says which part of torch, if any, is recording or transforming a call."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._core.private import (
-    any_autocast,
-    dispatch_modes,
-    dual_level_is_open,
-    is_tracing,
-    transforms_active,
-)
+from .._core.private import dispatch_modes, dual_level_is_open, is_tracing, transforms_active
 from .._core.tangents import has_tangent
 
-_PLAIN = frozenset([Tensor, torch.nn.Parameter, type(None)])
+_ORDINARY_TYPES = frozenset([Tensor, torch.nn.Parameter, type(None)])
 
 
-def is_plain(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether only reverse-mode autograd can be watching these tensors."""
-    return is_unwatched(tensors) and not any_autocast()
+def watcher_of(tensors: Sequence[Tensor | None]) -> str | None:
+    """Names what must see the operators that are called on these tensors.
 
-
-def is_unwatched(tensors: Sequence[Tensor | None]) -> bool:
-    """As `is_plain`, for tensors that autocast is done with."""
-    return not (
-        torch.compiler.is_dynamo_compiling()
-        or not _PLAIN.issuperset(map(type, tensors))
-        or dispatch_modes()
-        or transforms_active()
-        or is_tracing()
-        or (dual_level_is_open() and has_tangent(tensors))
-    )
+    Where there is nothing, a shortcut past the dispatcher is safe. Reverse-mode autograd and
+    autocast do not count, since each shortcut deals with those two itself.
+    """
+    if is_dynamo_compiling():
+        return "torch.compile"
+    for tensor in tensors:
+        if type(tensor) not in _ORDINARY_TYPES:
+            return "a tensor subclass"
+    if dispatch_modes():
+        return "a dispatch mode"
+    if transforms_active():
+        return "a torch.func transform"
+    if is_tracing():
+        return "torch.jit.trace"
+    if dual_level_is_open() and has_tangent(tensors):
+        return "forward-mode differentiation"
+    return None
 
 
 def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:

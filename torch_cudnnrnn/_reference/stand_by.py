@@ -23,6 +23,8 @@ def warn_off_cudnn(reason: str) -> None:
 
 def checked_reference(call: Call) -> list[Tensor]:
     if not compiling():
+        if call.input.is_cuda and call.input.is_complex():
+            warn_off_cudnn("cuDNN has no complex dtypes")
         ops.check.default(*call)
     return reference(call)
 
@@ -39,17 +41,15 @@ def torch_can_express(call: Call) -> bool:
 
 
 def without_back_end(call: Call) -> list[Tensor]:
-    """Torch's own kernels where they can express the call, else the reference."""
-    if call.input.is_cuda and call.input.is_complex() and not compiling():
-        warn_off_cudnn("cuDNN has no complex dtypes")
+    """Runs torch's own kernels where they can express the call, and otherwise the reference."""
     if call.input.is_complex() or not torch_can_express(call):
         return checked_reference(call)
     if not compiling():
         ops.check.default(*call)
-    call = map_differentiable(call, Tensor.contiguous)  # its cuDNN path takes nothing else
+    call = map_differentiable(call, Tensor.contiguous)  # Torch's cuDNN path takes nothing else.
     states = initial_states(call)
     hx = states if call.cell == "lstm" else states[0]
-    for_backward = torch.is_grad_enabled() or is_tracing()  # a trace is checked under no_grad
+    for_backward = torch.is_grad_enabled() or is_tracing()  # A trace is checked under no_grad.
     options = (call.bias, call.num_layers, 0.0, for_backward, call.bidirectional)
     kernel = getattr(torch, call.cell)
     if call.batch_sizes is None:

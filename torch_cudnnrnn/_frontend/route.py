@@ -1,0 +1,191 @@
+"""Decides what runs a call, and says why. Nothing here runs one.
+
+`layer_route` decides for a layer and for the flat functions, `cell_route` for a cell, and
+`accelerated_route` for torch's own operators under `accelerate`. Each is read from the top: the
+first test that holds settles the route. Dynamo traces the first.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from .._core import private
+from .._core.arguments import Call
+from .._core.back_ends import back_end
+from .._core.listening import note
+from .._core.private import any_autocast, compiling, dual_level_is_open, is_tracing
+from .._core.tangents import has_tangent
+from .._cudnn import CUDNN as CUDNN_BACK_END
+from .._ops.watchers import needs_gradient, watcher_of
+from .._reference.stand_by import TORCH_CELLS, torch_can_express
+from . import fx
+from .variants import changes, options_torch_lacks, variant_of
+
+# A route is one of the runners below and the reason for it. They are plain strings in a plain
+# tuple, because an Enum or a NamedTuple would be a noticeable part of a small call's time.
+Route = tuple[str, str]
+
+# These three take the arguments as the user gave them, so the module's forward calls them.
+FROZEN_SHORT = "the frozen kernels, through their short operator"
+FX_NODE = "a node in the graph of torch.fx"
+TORCH_FORWARD = "torch.nn's own forward"
+# These two take a Call and more of the layer, in layer.py.
+FROZEN = "the frozen kernels"
+SCAN = "scan"
+# These take a Call alone, in stack.py.
+ONNX_NODES = "ONNX's recurrent nodes"
+TORCH_KERNELS = "torch's own kernels"
+REFERENCE = "a loop in plain PyTorch"
+OPERATOR = "the operator torch_cudnnrnn.rnn"
+CUDNN = "the cuDNN back end"
+ENGINE = "the CPU engine"
+ENGINE_WITHOUT_AUTOGRAD = "the CPU engine, without autograd"
+# Only a cell takes this one.
+ENGINE_AS_A_BATCH = "the CPU engine, as a batch of one"
+
+_ON_THE_CPU = "the tensors are on the CPU"
+
+
+def layer_route(
+    layer: Any,
+    weights: list[Tensor],
+    input: Any,
+    hx: Any,
+    lengths: Any,
+    resets: Any,
+    return_states: Any,
+) -> Route:
+    """Takes the arguments of a layer's forward before they are checked, which the runner does.
+
+    `layer` is a module, the settings of one in a graph of torch.fx, or a flat function's Call.
+    """
+    has_no_extras = lengths is None and resets is None and return_states is False
+    is_module = isinstance(layer, nn.Module)
+    if is_module and layer._is_prepacked:
+        is_short = has_no_extras and not layer.training
+        if is_short and fits_short_operator(input, 3, hx, layer.mode == "LSTM"):
+            return FROZEN_SHORT, "it is frozen, and this is an eager call on a full batch"
+        return FROZEN, "it is frozen"
+    may_be_in_fx = is_module and nn.Module.__call__ is not fx.STOCK_CALL
+    if may_be_in_fx and fx.tracer_for(layer, (input, hx, lengths, resets, return_states)):
+        return FX_NODE, "torch.fx is tracing its forward"
+
+    is_packed = isinstance(input, PackedSequence)
+    is_jit_traced = is_tracing()
+    is_recorded = is_jit_traced or compiling()
+    is_for_onnx = is_recorded and torch.onnx.is_in_onnx_export()
+    if is_jit_traced and has_no_extras and _torch_has_the_options(layer):
+        if not is_for_onnx:
+            return TORCH_FORWARD if is_module else TORCH_KERNELS, "the trace then needs only torch"
+        if is_packed and is_module:
+            return TORCH_FORWARD, "the ONNX exporter finds the packing only around torch's layer"
+    if return_states is not False:
+        return SCAN, "the built-in cells lack return_states"
+    if is_module and layer._varied:
+        lacking = ", ".join(changes(variant_of(layer))) or "the options that it was made with"
+        return SCAN, f"the built-in cells lack {lacking}"
+    if is_for_onnx:
+        return ONNX_NODES, "it is being exported to ONNX"
+
+    x = input.data if is_packed else input
+    if not isinstance(x, Tensor):
+        return OPERATOR, "validation will refuse its input"
+    # The operator's Autograd kernel repeats the tests for ONNX and for tangents, since exported
+    # programs call it directly. It cannot replace them: inference_mode skips that kernel, and
+    # the dual level of torch.compile is only visible here.
+    if dual_level_is_open() and has_tangent([x, *weights, *_tensors_among(hx)]):
+        return REFERENCE, "the native kernels have no forward-mode derivatives"
+    if x.dtype.is_complex:
+        return REFERENCE, "the native kernels have no complex dtypes"
+    is_on_cpu = x.is_cpu
+    if not (is_on_cpu or x.is_cuda or x.is_meta):
+        if has_no_extras and _torch_has_the_options(layer):
+            return TORCH_KERNELS, "we have no back end for this device"
+        return REFERENCE, "we have no back end for this device, and torch's kernels lack an option"
+    if is_recorded:
+        return OPERATOR, "a graph is being recorded"
+
+    if back_end(x) is CUDNN_BACK_END:
+        # A shortcut reaches the C++ driver through one dispatch, where the operator takes three.
+        if watcher := watcher_of([x, *weights, *_tensors_among(hx, lengths, resets)]):
+            return OPERATOR, f"{watcher} must see the call"
+        return CUDNN, "the tensors are on a GPU"
+    if not is_on_cpu:
+        return OPERATOR, "tensors on the meta device have only shapes"
+    if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        return ENGINE, _ON_THE_CPU
+    if private.transforms_active() or private.below_autograd is None:
+        return ENGINE, _ON_THE_CPU
+    return ENGINE_WITHOUT_AUTOGRAD, "the tensors are on the CPU and gradients are off"
+
+
+def cell_route(tensors: Sequence[Any]) -> Route:
+    """Takes a trainable cell's input, h, c, matrices and biases, with None for those absent."""
+    if watcher := watcher_of(tensors):
+        return TORCH_FORWARD, f"{watcher} must see torch's operators"
+    if any_autocast():
+        return TORCH_FORWARD, "autocast is on"
+    input = tensors[0]
+    if input is None or input.is_nested or input.layout is not torch.strided:
+        return TORCH_FORWARD, "the engine takes only dense tensors"
+    if not input.is_cpu:
+        return TORCH_FORWARD, "the tensors are not on the CPU"
+    if input.dtype.is_complex:
+        return TORCH_FORWARD, "the engine has no complex dtypes"
+    if (tensors[5] is None) != (tensors[6] is None):
+        return TORCH_FORWARD, "the engine takes both biases or neither"
+    rank = input.dim()
+    if rank == 2:
+        return ENGINE, _ON_THE_CPU
+    if rank == 1:
+        return ENGINE_AS_A_BATCH, _ON_THE_CPU
+    return TORCH_FORWARD, "torch will refuse its input"
+
+
+def accelerated_route(tensors: Sequence[Any]) -> Route:
+    """Takes all the tensors of one of torch's recurrent operators, the input first."""
+    # In half precision torch's kernels round at every step, and are at times the faster for it.
+    if tensors[0].dtype not in (torch.float32, torch.float64):
+        return TORCH_KERNELS, "accelerate serves only float32 and float64"
+    if watcher := watcher_of(tensors):
+        return TORCH_KERNELS, f"{watcher} must see torch's operators"
+    if any_autocast():
+        return TORCH_KERNELS, "accelerate leaves autocast to torch"
+    return ENGINE, "accelerate is on"
+
+
+def fits_short_operator(input: Any, rank: int, hx: Any, is_lstm: bool) -> bool:
+    """Whether a frozen module's call can skip the general path, whose Python takes longer than a
+    small step's arithmetic."""
+    if type(input) is not Tensor or input.dim() != rank:
+        return False
+    tensors: tuple[Any, ...] = (input, hx)
+    if is_lstm and hx is not None:
+        if type(hx) is not tuple or len(hx) != 2 or hx[0] is None or hx[1] is None:
+            return False
+        tensors = (input, hx[0], hx[1])
+    return not (watcher_of(tensors) or any_autocast() or needs_gradient(tensors))
+
+
+def note_route(runner: str, reason: str) -> None:
+    note(f"Runs on {runner}, since {reason}.")
+
+
+def _torch_has_the_options(layer: Any) -> bool:
+    if isinstance(layer, Call):
+        return torch_can_express(layer)
+    return layer.mode.lower() in TORCH_CELLS and not options_torch_lacks(layer)
+
+
+def _tensors_among(*arguments: Any) -> list[Tensor]:
+    """An argument may be a tensor, a tuple or list that starts with one, or anything else."""
+    found = []
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            found.append(argument)
+        elif isinstance(argument, (tuple, list)) and argument and isinstance(argument[0], Tensor):
+            found += [item for item in argument if isinstance(item, Tensor)]
+    return found
