@@ -34,7 +34,7 @@ def named_modules(model: nn.Module) -> dict[str, Any]:
 
 
 def _code_of(cls: type) -> Iterator[CodeType]:
-    """Of its own methods, and of the functions within them."""
+    """Yields the code of its own methods, and of the functions within them."""
     functions = [inspect.unwrap(f) for f in vars(cls).values() if inspect.isfunction(f)]
     pending = [function.__code__ for function in functions if inspect.isfunction(function)]
     while pending:
@@ -79,7 +79,7 @@ def _layer_obstacle(layer: nn.RNNBase, base: type) -> str | None:
 
 
 def obstacle(module: nn.Module) -> str | None:
-    """Why a recurrent module that is not ours must stay as it is."""
+    """Says why a recurrent module that is not ours must stay as it is."""
     cls = conversion.own_class(module)
     base = conversion.torch_base(cls)
     if base is None:
@@ -91,22 +91,12 @@ def obstacle(module: nn.Module) -> str | None:
     return _subclass_obstacle(cls, base)
 
 
-def is_recurrent(module: nn.Module) -> bool:
-    if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
-        return True
-    # Scripted and quantized modules keep only the name.
-    name = getattr(module, "original_name", None)
-    if name is None and type(module).__module__.startswith("torch."):
-        name = type(module).__name__
-    return name in [cls.__name__ for cls in conversion.OURS]
-
-
 def convert(model: Model) -> Model:
     """Turns torch.nn's recurrent layers and cells into ours, in place, subclasses included.
 
     Warns of each one that it leaves as it is, and if there is none.
     """
-    recurrent = {name: m for name, m in named_modules(model).items() if is_recurrent(m)}
+    recurrent = {name: m for name, m in named_modules(model).items() if conversion.is_recurrent(m)}
     if not recurrent:
         found_none = f"convert found no recurrent layer or cell in {type(model).__name__}"
         warnings.warn(f"{found_none}. {_ADVICE}.", stacklevel=2)

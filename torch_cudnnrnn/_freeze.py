@@ -41,7 +41,7 @@ def freeze(model: Model, *, precision: str = "float32") -> Model:
         for parameter in made.parameters():
             parameter.requires_grad_(False)
         modules = _convert.named_modules(made)
-        recurrent = {name: m for name, m in modules.items() if _convert.is_recurrent(m)}
+        recurrent = {name: m for name, m in modules.items() if conversion.is_recurrent(m)}
         if not recurrent:
             found_none = f"freeze found no recurrent layer or cell in {type(model).__name__}"
             warnings.warn(found_none, stacklevel=2)
@@ -55,7 +55,7 @@ def freeze(model: Model, *, precision: str = "float32") -> Model:
 
 
 def _without_history(model: nn.Module) -> dict[int, Any]:
-    """For deepcopy, which refuses a tensor with a gradient's history, such as a kept state."""
+    """Makes a memo for deepcopy, which refuses a tensor with a history, such as a kept state."""
     pending: list[Any] = [vars(module) for module in model.modules()]
     copies: dict[int, Any] = {}
     seen = set()
@@ -100,14 +100,14 @@ def _obstacle(module: Any, model: nn.Module) -> str | None:
     if parametrize.is_parametrized(module) and not set(module.parametrizations) <= set(names):
         return "it has a parametrization of something other than its weights"
     dtype = getattr(module, names[0]).dtype
-    in_layers = {p for m in model.modules() if _convert.is_recurrent(m) for p in m.parameters()}
+    in_layers = {p for m in model.modules() if conversion.is_recurrent(m) for p in m.parameters()}
     if dtype != torch.float32 and any(p.dtype == dtype for p in {*model.parameters()} - in_layers):
         return f"it would take float32 in a model of {dtype}; call model.float() first"
     return use_of_weights(module, names, model)
 
 
 def _is_out_of_range(weight: Tensor, precision: str) -> bool:
-    """For a float type; the packers see to the rest."""
+    """Tests only against the range of a float type, since the packers check int8's themselves."""
     narrowest = torch.float16 if precision == "float16" and weight.dim() == 2 else torch.float32
     exact = weight.double().nan_to_num(0, 0, 0)
     return not (exact.to(narrowest) - exact).norm() <= 0.01 * exact.norm()

@@ -4,12 +4,14 @@ Most of `_scan` is imported on first use, because it needs Dynamo, which takes s
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import nn
 
+from ._core.listening import note
 from ._frontend.cell_layer import run_cell
+from ._frontend.explanation import explain_module
 from ._frontend.packing import Padded
 from ._frontend.scan_call import check_call, checked_scan
 from ._scan.trees import describe, leaves, leaves_like, rebuild
@@ -45,8 +47,33 @@ def scan(
     return checked_scan(step, init, xs, lengths, resets, reverse, strict)
 
 
-def explain(step: Step, init: Any, xs: Any) -> str:
-    """Says what :func:`scan` runs before, inside and after the loop, or why it is not native."""
+@overload
+def explain(step: Step, init: Any, xs: Any) -> str: ...
+@overload
+def explain(module: nn.Module, /, *args: Any, **kwargs: Any) -> str: ...
+
+
+def explain(*args: Any, **kwargs: Any) -> str:
+    """Says what runs a model's recurrent parts, or a step of :func:`scan`, and why.
+
+    ``explain(module, *args, **kwargs)`` calls the module once, and reports on each recurrent layer,
+    cell and scan in it. The module, the arguments and the random generators stay as they were.
+
+    ``explain(step, init, xs)`` says what :func:`scan` runs before, inside and after the loop, or
+    why it is not native.
+
+    A module with exactly two more arguments could be meant either way. It is a model if the
+    call succeeds and runs a scan, or a layer over several steps. Otherwise it is a step if
+    ``module(init, xs[0])`` returns ``(state, y)`` with a state shaped like `init`.
+    """
+    if args and isinstance(args[0], nn.Module):
+        report = explain_module(args[0], args[1:], kwargs, Recurrent)
+        if report is not None:
+            return report
+    return _explain_step(*args, **kwargs)
+
+
+def _explain_step(step: Step, init: Any, xs: Any) -> str:
     from ._scan import entry
 
     check_call(step, init, xs)
@@ -82,6 +109,7 @@ class Recurrent(nn.Module):
         self, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None
     ) -> tuple[Any, Any]:
         """A tuple as `input` gives the cell more arguments, after the state."""
+        note("Runs its cell with scan.")
         padded = Padded(input, lengths, resets, self.batch_first)
         if self.reverse_cell is None:
             output, state = run_cell(self.cell, padded, hx, False)

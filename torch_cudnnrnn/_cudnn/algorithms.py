@@ -20,13 +20,14 @@ from .driver import CODES, NAMES, STANDARD, Choice
 _MOST_REMEMBERED = 4096
 _TIMED_RUNS = 3
 _TRIAL_STEPS = 8
-# Relative. The smallest fault seen gave 0.09, but a flipped relu or bfloat16 can give as much.
+# These bounds are relative. The smallest fault seen gave 0.09, but a flipped relu or bfloat16 can
+# give as much.
 _MOST_DIFFERENCE, _MOST_COARSE_DIFFERENCE = 0.02, 0.2
 
-_trials: dict[Any, bool] = {}  # whether it passed
+_trials: dict[Any, bool] = {}  # The value says whether the algorithm passed.
 _winners: dict[Any, int] = {}
 _settled: dict[Any, Choice] = {}
-_tuning = threading.Lock()  # two threads timing at once would spoil each other's figures
+_tuning = threading.Lock()  # Two threads timing at once would spoil each other's figures.
 
 
 def forget() -> None:
@@ -58,12 +59,12 @@ def settled(call: Call, training: bool) -> Choice | None:
 
 def settle(call: Call, training: bool, choice: Choice) -> None:
     key = _exact_key(call, training)
-    if key and not runtime.capturing_graph(call.input.device):  # where checks are put off
+    if key and not runtime.capturing_graph(call.input.device):  # A capture puts checks off.
         _remember(_settled, key, choice)
 
 
 def choose(calls: list[Call], math_type: int, training: bool) -> int:
-    """For the full or packed batches that one call was cut into."""
+    """Picks one algorithm for all the full or packed batches that a call was cut into."""
     call, name = calls[0], calls[0].algorithm
     if name == "standard" or (len(calls) > 1 and name in ("auto", "autotune")):
         return STANDARD
@@ -77,6 +78,26 @@ def choose(calls: list[Call], math_type: int, training: bool) -> int:
         raise RuntimeError(f"algorithm='{name}' cannot serve {obstacle}; use 'auto' or 'autotune'")
     passed = _passes_trial(call, Choice(CODES[name], math_type), training)
     return STANDARD if passed is False else CODES[name]
+
+
+def reason_for(call: Call, choice: Choice, training: bool) -> str:
+    """Puts into words why `choose` gave this call, one of those it was cut into, this algorithm."""
+    asked, name = call.algorithm, NAMES[choice.algorithm]
+    if asked == name:
+        return "that was asked for"
+    if asked not in CODES and heuristic.is_ragged(call):
+        return f"no other serves {heuristic.RAGGED}"
+    if asked == "autotune":
+        if runtime.deterministic():
+            return "autotune is off in deterministic mode"
+        won = _winners.get(_problem(call, choice.math_type, training)) == choice.algorithm
+        return "it was the fastest when timed" if won else "no other can serve this call"
+    wanted = heuristic.likely_fastest(call, training) if asked == "auto" else asked
+    if wanted == name:
+        return "it is likely the fastest for these sizes, options and GPU"
+    if _trials.get(_trial_key(call, Choice(CODES[wanted], choice.math_type), training)) is False:
+        return f"'{wanted}' failed its trial at these sizes, or cuDNN refused it"
+    return f"'{wanted}' could not be tried on this call"
 
 
 def can_give_up(call: Call, choice: Choice, training: bool, error: RuntimeError) -> bool:
@@ -109,7 +130,7 @@ def _autotuned(call: Call, math_type: int, training: bool) -> int:
                 return STANDARD
             times = {code: _seconds(call, Choice(code, math_type), training) for code in codes}
             if math.isinf(min(times.values())):
-                return STANDARD  # to report its own error, which may pass
+                return STANDARD  # It will raise its own error, which may be a passing one.
             winner = min(times, key=times.__getitem__)
             _remember(_winners, problem, winner)
     # The winner's trial may have been at fewer steps.
@@ -127,7 +148,7 @@ def _problem(call: Call, math_type: int, training: bool) -> tuple[Any, ...]:
 
 
 def _trial_steps(call: Call) -> int:
-    """Never more than the call's, whose batch may be as large as memory allows."""
+    """A trial has no more steps than the call, whose batch may be as large as memory allows."""
     return min(_TRIAL_STEPS, 1 << step_count(call).bit_length() - 1)
 
 
@@ -180,7 +201,7 @@ def _is_as_standard(call: Call, choice: Choice, training: bool) -> bool:
 
 
 def _trial_call(call: Call) -> Call:
-    """A few steps at the call's sizes. Its own values could be zeros, NaN or chaotic."""
+    """Draws a few steps at the call's sizes, as its own values could be zeros, NaN or chaotic."""
     x, batch = call.input, batch_size(call)
     generator = torch.Generator(x.device).manual_seed(0)  # the user's generator must not move
 
@@ -206,7 +227,7 @@ def _seconds(call: Call, choice: Choice, training: bool) -> float:
     try:
         if not _passes_trial(call, choice, training):
             return math.inf
-        run()  # compiles and loads the kernels
+        run()  # The first run compiles and loads the kernels.
         return min(run() for _ in range(_TIMED_RUNS))
     except RuntimeError:
         return math.inf

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from .._core.arguments import BackwardArguments, Call
 from .._core.call import differentiable, initial_states, map_differentiable, replace
+from .._core.listening import note
 from .._core.native import ops
 from .._core.private import autograd_inside_kernel
 from .._reference.rnn import reference
-from .._reference.stand_by import warn_off_cudnn, without_back_end
+from .._reference.stand_by import torch_can_express, warn_off_cudnn, without_back_end
 from . import oversized, probe, runtime
 from .driver import CELLS, STANDARD
 
@@ -23,21 +24,29 @@ Detour = Callable[[Call], list[Tensor]]
 def find_detour(call: Call, math_type: int, training: bool) -> Detour | None:
     failure = runtime.load_failure()
     if failure or not torch.backends.cudnn.enabled:
-        warn_off_cudnn(failure or "torch.backends.cudnn.enabled is False")
-        return without_back_end
+        return _off_cudnn(call, failure or "torch.backends.cudnn.enabled is False", True)
     if call.cell not in CELLS or call.proj_size == call.hidden_size:
         ops.check.default(*call)
         lacking = "projection to the full width" if call.cell in CELLS else f"cell {call.cell}"
-        warn_off_cudnn(f"cuDNN has no {lacking}")
-        return reference
+        return _off_cudnn(call, f"cuDNN has no {lacking}", False)
     if call.input.dtype == torch.bfloat16 and not runtime.supports_bfloat16(call.input.device):
+        note("Takes a detour through float32, since this GPU or this cuDNN has no bfloat16.")
         return _in_float32
-    fault = probe.fault(call, STANDARD, math_type, training)
-    if fault:
-        warn_off_cudnn(fault)
+    if fault := probe.fault(call, STANDARD, math_type, training):
         # Torch's own kernels call cuDNN too, so they must pass the same test.
-        return without_back_end if probe.torch_is_right(call, training) else reference
-    return oversized.in_pieces if oversized.is_too_large(call) else None
+        return _off_cudnn(call, fault, probe.torch_is_right(call, training))
+    if oversized.is_too_large(call):
+        note("Takes a detour in pieces, since it is larger than one cuDNN call can be.")
+        return oversized.in_pieces
+    return None
+
+
+def _off_cudnn(call: Call, reason: str, torch_may_serve: bool) -> Detour:
+    warn_off_cudnn(reason)
+    on_torch = torch_may_serve and torch_can_express(call)
+    runner = "torch's own kernels" if on_torch else "a loop in plain PyTorch"
+    note(f"Takes a detour through {runner}, since {reason}.")
+    return without_back_end if on_torch else reference
 
 
 def _in_float32(call: Call) -> list[Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._core import private
 from .._core.arguments import BACKWARD_END, CALL_LENGTH, BackwardArguments, Call, split_backward
 from .._core.call import result_shapes, wanted_shapes
+from .._core.listening import is_listening, note
 from .._core.native import ops
 from . import algorithms, driver, runtime
 from .detours import detour_gradients, find_detour, run_detour
@@ -32,7 +33,8 @@ class HostReserved(NamedTuple):
     reserve_bytes: int
     algorithm: int
     math_type: int
-    starts: list[int]  # of each cuDNN call's part of the reserve; 65,535 steps make at most 16
+    # Where each cuDNN call's part of the reserve starts. 65,535 steps make at most 16 calls.
+    starts: list[int]
 
     def as_tensor(self) -> Tensor:
         values = [*self[:-1], *self.starts]
@@ -62,10 +64,15 @@ def _empty_reserve(call: Call, size: int | None) -> Tensor:
 
 def _one_forward(call: Call, choice: Choice, reserve: int | None) -> tuple[list[Tensor], Choice]:
     try:
-        return driver.forward(call, choice, reserve), choice
+        results = driver.forward(call, choice, reserve)
     except RuntimeError as error:
         if not algorithms.can_give_up(call, choice, reserve is not None, error):
             raise
+    else:
+        if is_listening():
+            reason = algorithms.reason_for(call, choice, reserve is not None)
+            note(f"cuDNN's algorithm is '{driver.NAMES[choice.algorithm]}', since {reason}.")
+        return results, choice
     return _one_forward(call, Choice(STANDARD, choice.math_type), reserve)
 
 
@@ -81,7 +88,7 @@ def _forward(
     settled = algorithms.settled(calls[0], training)
     choice = settled or Choice(algorithms.choose(calls, math_type, training), math_type)
     least, results = 0 if training and len(calls) > 1 else least_reserve, []
-    for each in calls:  # several are always on the standard algorithm
+    for each in calls:  # Where there are several, all take the standard algorithm.
         found, choice = _one_forward(each, choice, least)
         results.append(found)
     if not settled:

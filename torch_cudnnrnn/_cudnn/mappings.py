@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core.arguments import BackwardArguments, Call
 from .._core.call import replace, result_shapes, state_shapes
+from .._core.listening import note
 from .._core.native import ops
 from . import runtime
 from .stretches import Gather, Plan, plan_for
@@ -43,7 +44,7 @@ def with_steps_on_host(call: Call) -> Call:
 
 
 def mapping_for(call: Call) -> "Unchanged | Stretches":
-    """For a valid call whose steps are on the host."""
+    """The call must be valid, and its lengths and resets on the host."""
     if call.resets is not None and _is_one_step(call):
         return OneStep(call, call.resets)
     plan = plan_for(call)
@@ -52,13 +53,16 @@ def mapping_for(call: Call) -> "Unchanged | Stretches":
 
 def checked_mapping_for(call: Call) -> "Unchanged | Stretches":
     if is_regular(call):
-        return Unchanged(call)  # the driver validates it
+        return Unchanged(call)  # The driver validates it.
     ops.check.default(*call)
-    return mapping_for(call)
+    mapping = mapping_for(call)
+    if isinstance(mapping, Stretches):
+        note("The stretches between lengths and resets are gathered into packed sequences.")
+    return mapping
 
 
 class Unchanged:
-    """For a call that cuDNN takes as it is."""
+    """Passes on a call that cuDNN takes as it is."""
 
     def __init__(self, call: Call) -> None:
         self.calls = [call]
@@ -101,7 +105,7 @@ class OneStep(Unchanged):
 def _gathered(
     gather: Gather, source: Tensor, shape: Sequence[int], kept: Tensor | None = None
 ) -> Tensor:
-    """A new tensor, with zeros in the gather's holes, or there the rows of `kept`."""
+    """Returns a new tensor whose holes hold zeros, or the rows of `kept` if that is given."""
     if source.numel() == 0:
         return source.new_zeros(shape) if kept is None else source.new_empty(shape).copy_(kept)
     result = source.new_empty(shape)
@@ -123,7 +127,7 @@ def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
 
 
 class Stretches:
-    """For a call with lengths or resets, whose stretches become packed sequences."""
+    """Turns the stretches of a call with lengths or resets into packed sequences."""
 
     def __init__(self, call: Call, plan: Plan) -> None:
         self._original, self._plan = call, plan

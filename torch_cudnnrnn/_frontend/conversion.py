@@ -14,7 +14,7 @@ from .options import OUR_OPTIONS
 from .variants import options_torch_lacks
 from .weights import cache_weights, drop_cached_weights
 
-OURS: dict[type, type] = {}  # by the class in torch.nn
+OURS: dict[type, type] = {}  # It maps each class of torch.nn to our twin of it.
 
 
 class Twinned(nn.Module):
@@ -64,13 +64,23 @@ class Twinned(nn.Module):
         return twin
 
 
+def is_recurrent(module: nn.Module) -> bool:
+    if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
+        return True
+    # Scripted and quantized modules keep only the name.
+    name = getattr(module, "original_name", None)
+    if name is None and type(module).__module__.startswith("torch."):
+        name = type(module).__name__
+    return name in [cls.__name__ for cls in OURS]
+
+
 def torch_base(cls: type) -> type | None:
     return next((base for base in cls.__mro__ if base in OURS), None)
 
 
 @functools.cache
 def converted_class(cls: type) -> type:
-    """For a subclass of torch's, one whose super().forward is ours."""
+    """Returns our twin, or for a subclass of torch's a class whose super().forward is ours."""
     if cls in OURS:
         return OURS[cls]
 
@@ -101,12 +111,12 @@ new_converted.__module__ = "torch_cudnnrnn.modules"
 
 
 def own_class(module: nn.Module) -> type:
-    """Beneath the class that torch makes for a parametrized module."""
+    """Looks beneath the class that torch makes for a parametrized module."""
     return parametrize.type_before_parametrizations(module)
 
 
 def drop_parametrizations(module: nn.Module) -> None:
-    """With their weights. Torch's own function changes a class that deep copies share."""
+    """Drops their weights too. Torch's own function would change a class that deep copies share."""
     module.__class__ = own_class(module)
     del module.parametrizations
     hooks = module._load_state_dict_pre_hooks  # weight_norm's would keep it from being pickled
@@ -122,7 +132,7 @@ def _torch_class(module: nn.Module) -> type | None:
 
 def _change_class(module: nn.Module, cls: Any) -> None:
     if parametrize.is_parametrized(module):
-        # A new one, since deep copies share the old.
+        # The parametrized class is made anew, since deep copies share the old one.
         cls = type(cls)(type(module).__name__, (cls,), dict(vars(type(module))))
     module.__class__ = cls
 
@@ -161,7 +171,7 @@ def _shallow_copy(module: nn.Module) -> Any:
 
 
 def copy_around_ours(module: nn.Module, copies: dict[int, Any]) -> nn.Module:
-    """Shallow copies of the modules that hold ours, for TorchScript to put the twins into."""
+    """Makes shallow copies of the modules that hold ours, for TorchScript to put the twins into."""
     if id(module) not in copies:
         copies[id(module)] = module
         if any(isinstance(inner, Twinned) and inner is not module for inner in module.modules()):

@@ -89,7 +89,7 @@ def run_frozen(packed: Tensor, call: Call) -> list[Tensor]:
     return results
 
 
-def run_short_layer(layer: Any, input: Tensor, hx: Any) -> Any:
+def run_short_layer(layer: Any, input: Any, hx: Any) -> Any:
     """Returns None for a malformed call, since only the general path can name what is wrong."""
     is_lstm, batch_first = layer.mode == "LSTM", layer.batch_first
     h, c = hx if is_lstm and hx is not None else (hx, None)

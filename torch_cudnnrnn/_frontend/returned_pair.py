@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._core.listening import listening
 from .._scan.graph.noise import forked_generator
 from .._scan.trees import leaves, rebuild, same_structure
 
@@ -25,7 +26,7 @@ def takes_back(cell: Any, structures: Any, *tensors: torch.Tensor) -> bool:
     with contextlib.suppress(TypeError, KeyError):
         return _known[cell]
     arguments, pair = rebuild(structures, iter(tensors))
-    with torch.no_grad(), forked_generator(tensors):
+    with torch.no_grad(), forked_generator(tensors), listening(None):
         with _NoRowsOf(leaves("state", pair[1])):
             is_output_and_state = _fits(cell, arguments, pair[1], pair)
         answer = not is_output_and_state and _fits(cell, arguments, pair, pair)
@@ -63,7 +64,7 @@ class _NoRowsOf(torch.overrides.TorchFunctionMode):
 
 
 def _disposable(cell: Any) -> Any:
-    """So that the trial leaves no trace in its buffers and attributes."""
+    """Copies the cell, so that the trial leaves no trace in its buffers and attributes."""
     try:
         return copy.deepcopy(cell, {id(parameter): parameter for parameter in cell.parameters()})
     except Exception:
