@@ -1,6 +1,6 @@
 """Recurrences that users write themselves. Pickles name this module, so Recurrent must stay here.
 
-Most of `_scan` is imported on first use, because it needs Dynamo, which takes seconds to import.
+What traces a user's step is imported on first use, because Dynamo takes seconds to import.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from ._frontend.cell_layer import run_cell
 from ._frontend.explanation import explain_module
 from ._frontend.packing import Padded
 from ._frontend.scan_call import check_call, checked_scan
+from ._scan.call import ScanCall
 from ._scan.trees import describe, leaves, leaves_like, rebuild
 
 __all__ = ["Recurrent", "explain", "scan"]
@@ -74,10 +75,10 @@ def explain(*args: Any, **kwargs: Any) -> str:
 
 
 def _explain_step(step: Step, init: Any, xs: Any) -> str:
-    from ._scan import entry
+    from ._scan.explain import explain_step
 
     check_call(step, init, xs)
-    return entry.explain(step, init, xs)
+    return explain_step(ScanCall(step, init, xs))
 
 
 class Recurrent(nn.Module):

@@ -54,7 +54,7 @@ torch.testing.assert_close(derivatives(ours), derivatives(theirs))
 
 def test_all_are_present():
     assert private.missing == []
-    assert private.lacking_for_scan() == ""
+    assert private.lacking_for_dynamo() == ""
 
 
 def test_scan_loops_without_one_of_its_own():

@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 import torch_cudnnrnn as cr
 from torch_cudnnrnn._scan.capture import dynamo
-from torch_cudnnrnn._scan.runtime import run_plan
 
 SCALE = 0.5
 
@@ -72,20 +71,6 @@ def test_changed_globals_classes_and_global_hooks(monkeypatch):
     check(cell, init, xs)
     with nn.modules.module.register_module_forward_hook(lambda m, i, o: (o[0] * 2, o[1])):
         check(cell, init, xs)
-
-
-def test_an_annealed_float_is_planned_once(monkeypatch):
-    plans = []
-    monkeypatch.setattr(run_plan, "Plan", functools.partial(_counted, plans, run_plan.Plan))
-    init, xs = learn(3, 4), learn(5, 3, 4)
-    for rate in torch.linspace(0.1, 0.9, 20).tolist():
-        check(lambda h, x, rate=rate: (rate * h + (1 - rate) * x, h / rate), init, xs)
-    assert len(plans) <= 2
-
-
-def _counted(calls, make, *arguments):
-    calls.append(arguments)
-    return make(*arguments)
 
 
 def test_a_float_that_a_plan_holds():

@@ -246,17 +246,6 @@ def test_integer_and_boolean_states():
     check(step, init, (learn(9, 3, 5), torch.randint(-2, 4, (9, 3, 1))))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "start"), [(torch.int64, 2**24 - 2), (torch.int64, 2**60), (torch.uint8, 254)]
-)
-def test_an_integer_that_outgrows_the_interpreter_takes_the_loop(dtype, start):
-    init, xs = torch.full((2,), start, dtype=dtype), torch.ones(5, 2, dtype=dtype)
-    with pytest.warns(UserWarning, match="an integer grew beyond"):
-        state, ys = cr.scan(lambda n, x: (n + x, n), init, xs)
-    assert torch.equal(state, init + 5)
-    assert torch.equal(ys, init + torch.arange(5)[:, None].to(dtype))
-
-
 def test_any_operation_off_the_cycle():
     table, kernel, raw, head = learn(7, 4), learn(2, 1, 3), learn(4, 4), learn(4, 3)
 
@@ -270,16 +259,6 @@ def test_any_operation_off_the_cycle():
 
     xs = (torch.randint(7, (5, 3)), learn(5, 3, 4))
     check(step, learn(3, 4), xs, [table, kernel, raw, head])
-
-
-def test_large_totals_in_torch_are_made_in_pieces(monkeypatch):
-    monkeypatch.setattr("torch_cudnnrnn._scan.plan.staged_loop._MOST_ELEMENTS_AT_ONCE", 13)
-    kernel = learn(2, 1, 3)
-
-    def step(h, x):
-        return torch.tanh(h + F.conv1d(x[:, None], kernel).flatten(1)), h
-
-    check(step, learn(3, 4), learn(5, 3, 4), [kernel])
 
 
 def test_an_input_whose_batch_lies_elsewhere():

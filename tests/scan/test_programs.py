@@ -8,18 +8,27 @@ from bench.recurrences import attention_decoder, liquid_time_constant, scalar_ls
 from cases import assert_same, threaded
 from hypothesis import given
 from hypothesis import strategies as st
-from scan_oracle import tensors_in
 
 from torch_cudnnrnn._core.native import ops
-from torch_cudnnrnn._scan.masks import Masks
-from torch_cudnnrnn._scan.program.instructions import Kind
-from torch_cudnnrnn._scan.runtime.eager import find_plan
+from torch_cudnnrnn._scan.call import ScanCall
+from torch_cudnnrnn._scan.explain import planned_for
+from torch_cudnnrnn._scan.targets.cpu.encode import Kind
 
 STEPS = 3
 WORDS = st.integers(-2, 12) | st.sampled_from([60, 2**41, -(2**41), 2**63 - 1, -(2**63)])
 EDITS = st.lists(
     st.tuples(st.floats(0, 1, exclude_max=True), st.booleans(), WORDS), min_size=1, max_size=3
 )
+
+
+def counting(steps, batch, inputs, width):
+    def step(state, x):
+        count, h = state
+        count = torch.where(h > 0, count * 3 + x, count.amax(1, True) // 2).to(torch.int32)
+        return (count, h + count.cumsum(1).sin()), count < x
+
+    init = torch.zeros(batch, width, dtype=torch.int32), torch.zeros(batch, width)
+    return step, init, torch.randint(9, (steps, batch, width))
 
 
 @functools.cache
@@ -29,36 +38,35 @@ def programs():
         (attention_decoder, 5, 20),
         (liquid_time_constant, 37, 3),
         (scalar_lstm, 5, 20),
+        (counting, 5, 20),
+        (counting, 37, 2),
     ):
-        step, init, xs, _ = make(STEPS, batch, 3, width)
-        plan = find_plan(
-            step, init, xs, tensors_in(init), tensors_in(xs), Masks(False, False), True
-        )[1]
-        for staged in plan.loops:
-            found.append(staged.inner.program.words.tolist())
-    assert [words[1] for words in found] == [0, 0, 1, 1, 0, 0]  # along and across the rows
+        plan, sizes = planned_for(ScanCall(*make(STEPS, batch, 3, width)[:3]))
+        found += [staged.inner.at(sizes)[0].tolist() for staged in plan.loops]
+    assert [words[1] for words in found] == [0, 0, 1, 1, 0, 0, 0, 1]  # along and across the rows
     return found
 
 
-def inputs_for(words):
-    """Of the shapes that the words declare, as far as they make sense."""
-    inputs, rest = [], words[3:]
+def declared(words):
+    """The kind of each buffer that the words declare, whether it holds integers, and its shape."""
+    rest = words[3:]
     for _ in range(min(words[2], len(words)) if rest else 0):
-        if len(rest) < 2 or not 0 <= rest[1] < 8:
-            break
-        kind, shape, rest = rest[0], rest[2 : 2 + rest[1]], rest[2 + rest[1] :]
-        shape = {
-            Kind.FIXED: shape,
-            Kind.STREAM: [STEPS, *shape],
-            Kind.STATE: [words[0], *shape],
-        }.get(kind)
-        if (
-            shape is not None
-            and all(0 <= size <= 400 for size in shape)
-            and torch.Size(shape).numel() < 1e6
-        ):
-            inputs.append(torch.rand(shape))
-    return inputs
+        if len(rest) < 3 or not 0 <= rest[2] < 8:
+            return
+        kind, integer, shape, rest = *rest[:2], rest[3 : 3 + rest[2]], rest[3 + rest[2] :]
+        timed = kind in (Kind.STREAM, Kind.RESULT, Kind.RESERVE)
+        yield kind, integer, [STEPS] * timed + [words[0]] * (kind == Kind.STATE) + shape
+
+
+def inputs_for(words):
+    """They have the shapes that the words declare, as far as those make sense."""
+    return [
+        torch.randint(-(2**62), 2**62, shape) if integer else torch.rand(shape)
+        for kind, integer, shape in declared(words)
+        if kind in (Kind.FIXED, Kind.STREAM, Kind.STATE)
+        and all(0 <= size <= 400 for size in shape)
+        and torch.Size(shape).numel() < 1e6
+    ]
 
 
 def run(words, inputs, steps=STEPS, reverse=False, wide=True):
@@ -66,7 +74,7 @@ def run(words, inputs, steps=STEPS, reverse=False, wide=True):
 
 
 @given(
-    st.integers(0, 5),
+    st.integers(0, 7),
     st.lists(EDITS, min_size=20, max_size=20),
     st.tuples(st.integers(1, 3), st.integers(0, 2), st.integers(1, 4)),
     st.booleans(),
@@ -85,10 +93,15 @@ def test_edited_programs(which, attempts, division, flag):
         except RuntimeError as error:
             assert str(error).startswith(("program: expected", "inputs: expected")), error
         else:
-            assert all(result.is_contiguous() for result in results)
+            real = torch.float32 if flag else torch.float64
+            assert [(list(result.shape), result.dtype) for result in results] == [
+                (shape, torch.int64 if integer else real)
+                for kind, integer, shape in declared(words)
+                if Kind.RESULT <= kind <= Kind.MATRIX_TOTAL or kind == Kind.STATE
+            ]
 
 
-@pytest.mark.parametrize("which", range(6))
+@pytest.mark.parametrize("which", range(8))
 def test_every_division_gives_the_same(isa, which):
     words = programs()[which]
     inputs = inputs_for(words)

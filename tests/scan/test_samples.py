@@ -7,7 +7,11 @@ from scan_oracle import check, loss_of, tensors_in, without_interpreter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_cudnnrnn as cr
-from torch_cudnnrnn._scan.runtime import eager, run_plan
+from torch_cudnnrnn._scan.call import ScanCall
+from torch_cudnnrnn._scan.masks import Masks
+from torch_cudnnrnn._scan.runtime.eager import UsersStep
+from torch_cudnnrnn._scan.runtime.flat_scan import prepare
+from torch_cudnnrnn._scan.runtime.planned import run_planned
 
 every_sample = pytest.mark.parametrize("make", CASES, ids=lambda make: make.__name__)
 
@@ -36,15 +40,10 @@ def test_staged_in_torch_launches_no_more_than_the_loop(make):
         assert cr.explain(*case[:3]).startswith("Staged as torch operations")
         check(*case)
         # Under the counting mode, scan itself would take the loop.
-        planned = eager.find_plan(
-            *case[:3],
-            tensors_in(case.init),
-            tensors_in(case.xs),
-            run_plan.Masks(False, False),
-            True,
-        )
+        states, xs = tensors_in(case.init), tensors_in(case.xs)
+        job = prepare(UsersStep(ScanCall(*case[:3])), states, xs, Masks(False, False), False, True)
     counts = []
-    for run in lambda: run_plan.run_plan(*planned[:3], False), lambda: loop(*case[:3]):
+    for run in lambda: run_planned(*job), lambda: loop(*case[:3]):
         with Launches() as launches:
             loss = loss_of(tensors_in(run()))
             if case.learned:

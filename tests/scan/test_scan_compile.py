@@ -59,7 +59,6 @@ def test_one_graph_for_all_lengths_and_batches(backend, masked):
         with torch._dynamo.config.patch(error_on_recompile=i > 0):
             found = outcome(run(*given), [given[0], *ours.parameters()])
         assert_same(found, outcome(theirs(*given), [given[0], *theirs.parameters()]))
-    assert not compiled._reserves
     ours.rate = theirs.rate = 0.5
     with torch.no_grad():
         assert_same(run(*given), theirs(*given))

@@ -8,7 +8,7 @@ from cases import assert_same
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_cudnnrnn as cr
-from torch_cudnnrnn._scan.runtime import run_plan
+from torch_cudnnrnn._scan.targets.choice import TARGETS
 
 
 def tensors_in(tree):
@@ -87,7 +87,7 @@ def in_float64():
 
 def without_interpreter():
     """The CPU then takes the path of every other device."""
-    return mock.patch.object(run_plan, "INTERPRETED_DEVICES", set())
+    return mock.patch.dict(TARGETS, clear=True)
 
 
 def learn(*shape):

@@ -6,6 +6,8 @@ Each has a stand-by for the day torch drops it, under which we get slower, never
 import contextlib
 import functools
 import importlib
+import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -127,24 +129,32 @@ def register_at_private_key(
 
 
 # The rest serves scan, whose steps run as Python loops if one of these is missing.
-_FOR_SCAN = {
-    "BaseHOP": "_higher_order_ops",
-    "scan": "_higher_order_ops.scan",
-    "is_fake": "_subclasses.fake_tensor",
+_FOR_PLANS = {
     "decomposition_table": "_decomp",
-    "config": "_dynamo",
-    "BaseHOPVariable": "_dynamo.variables.higher_order_ops",
-    "_hop_name_to_variable_class": "_dynamo.variables.higher_order_ops",
-    "TracingContext": "_guards",
     "_top_saved_tensors_default_hooks": "_C._autograd",
     "TorchDispatchMode": "utils._python_dispatch",
     "_force_original_view_tracking": "autograd",
     "_has_any_global_hook": "nn.modules.module",
     "_DisableAutocast": "_C",
+    "_current_graph_task_id": "_C",
+    "_get_current_function_mode_stack": "overrides",
+    "DeviceContext": "utils._device",
+    "_dispatch_has_kernel_for_dispatch_key": "_C",
+}
+# Only users' steps need these, and looking one up imports Dynamo.
+_FOR_DYNAMO = {
+    "BaseHOP": "_higher_order_ops",
+    "scan": "_higher_order_ops.scan",
+    "is_fake": "_subclasses.fake_tensor",
+    "config": "_dynamo",
+    "BaseHOPVariable": "_dynamo.variables.higher_order_ops",
+    "_hop_name_to_variable_class": "_dynamo.variables.higher_order_ops",
+    "InstructionTranslator": "_dynamo.symbolic_convert",
+    "OutputGraph": "_dynamo.output_graph",
+    "TracingContext": "_guards",
     "_ForceDispatchKeyGuard": "_C",
     "_dispatch_tls_local_include_set": "_C",
     "_dispatch_tls_local_exclude_set": "_C",
-    "_dispatch_has_kernel_for_dispatch_key": "_C",
     "set_eval_frame": "_C._dynamo.eval_frame",
 }
 # By default Dynamo misses a hook that is added later, a changed default argument, and more.
@@ -167,22 +177,67 @@ _CAREFUL_TRACING = {
 def for_scan(name: str) -> Any:
     """Looked up on first use, since some take seconds to import."""
     try:
-        return getattr(importlib.import_module(f"torch.{_FOR_SCAN[name]}"), name)
+        return getattr(importlib.import_module(f"torch.{(_FOR_PLANS | _FOR_DYNAMO)[name]}"), name)
     except (ImportError, AttributeError):
         return None
 
 
-def lacking_for_scan() -> str:
-    lacking = [
-        f"torch.{module}.{name}" for name, module in _FOR_SCAN.items() if for_scan(name) is None
-    ]
-    lacking += [name for name in _CAREFUL_TRACING if not hasattr(for_scan("config"), name)]
-    owned = (
+def _lacking(modules: dict[str, str], *owned: tuple[Any, str]) -> str:
+    lacking = [f"torch.{where}.{name}" for name, where in modules.items() if for_scan(name) is None]
+    return ", ".join(lacking + [name for owner, name in owned if not hasattr(owner, name)])
+
+
+@functools.cache
+def lacking_for_plans() -> str:
+    return _lacking(
+        _FOR_PLANS,
         (torch.UntypedStorage, "_cdata"),
         (torch.ops.aten.add.Tensor, "_schema"),
-        (for_scan("TracingContext"), "get_traced_code"),
+        (Tensor, "_backward_hooks"),
     )
-    return ", ".join(lacking + [name for owner, name in owned if not hasattr(owner, name)])
+
+
+def lacking_for_dynamo() -> str:
+    return lacking_for_plans() or _lacking(
+        _FOR_DYNAMO,
+        *[(for_scan("config"), name) for name in _CAREFUL_TRACING],
+        (for_scan("TracingContext"), "get_traced_code"),
+        (for_scan("InstructionTranslator"), "current_tx"),
+        (for_scan("OutputGraph"), "install_global_by_id"),
+    )
+
+
+class DispatchMode(for_scan("TorchDispatchMode") or object):  # type: ignore[misc,valid-type]
+    """For use outside Dynamo. Torch's own class imports Dynamo at its first operation."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As torch.compiler.disable, which would import Dynamo. Until someone has, none is running."""
+    disabled = functools.cache(lambda: torch.compiler.disable(function))
+
+    @functools.wraps(function)
+    def run(*arguments: Any) -> Any:
+        return (disabled() if "torch._dynamo" in sys.modules else function)(*arguments)
+
+    return run
+
+
+def has_function_mode() -> bool:
+    """Other than the one that sets the default device, which changes no result."""
+    modes = for_scan("_get_current_function_mode_stack")()
+    return any(type(mode) is not for_scan("DeviceContext") for mode in modes)
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def in_backward_pass() -> bool:
+    return bool(for_scan("_current_graph_task_id")() != -1)
 
 
 def no_autocast() -> Any:
@@ -228,6 +283,44 @@ def sizes_as_given() -> Any:
     Not every step can take a symbol, and torch 2.16's export fails on one from an earlier export.
     """
     return for_scan("config").patch(automatic_dynamic_shapes=False, assume_static_by_default=True)
+
+
+def _on_symbols(function: Callable[..., float]) -> Callable[..., float]:
+    def on_symbols(*numbers: Any) -> float:
+        if all(isinstance(number, (int, float)) for number in numbers):
+            return function(*numbers)
+        # On a fake tensor this gives a new symbol, whose value Dynamo cannot ask for.
+        return torch.zeros((), dtype=torch.float64, device="cpu").item()
+
+    return on_symbols
+
+
+_MATH_ON_SYMBOLS = {
+    f"_sym_{name}": _on_symbols(getattr(math, name))
+    for name in ("exp", "expm1", "log", "log1p", "log10", "pow", "erf", "hypot", "atan2")
+}
+
+
+@contextlib.contextmanager
+def math_on_symbols() -> Iterator[None]:
+    """Dynamo ties a graph to the argument of math.f, unless torch has a function named _sym_f."""
+    added = [name for name in _MATH_ON_SYMBOLS if not hasattr(torch, name)]
+    for name in added:
+        setattr(torch, name, _MATH_ON_SYMBOLS[name])
+    try:
+        yield
+    finally:
+        for name in added:
+            delattr(torch, name)
+
+
+def keep_with_compiled_code(thing: Any) -> None:
+    """It then lives as long as any code that Dynamo is compiling on this thread."""
+    try:
+        output = for_scan("InstructionTranslator").current_tx().output
+    except AttributeError:
+        return
+    output.install_global_by_id("__scan_step", thing)
 
 
 def traced_code() -> list[Any]:

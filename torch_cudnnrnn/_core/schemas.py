@@ -79,7 +79,7 @@ _INTERNAL = [
     "run_program(Tensor program, Tensor[] inputs, int steps, bool reverse, bool in_float64)"
     " -> Tensor[]",
     "program_operations() -> str[]",
-    "draw_mask(int[] shape, float p, int seed, bool in_float64) -> Tensor",
+    "draw_noise(int[] shape, float? p, int seed, bool in_float64) -> Tensor",
     # The table of cells: their names, and one's gates and states.
     "cell_names() -> str[]",
     "cell_sizes(str cell) -> int[]",
@@ -102,12 +102,12 @@ for _schema in _IN_GRAPHS:
     library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
 for _schema in _INTERNAL:
     library.define(_schema)
-# A scan in a compiled graph. `call` stands for a step that this process traced, so these two are
+# A scan in a compiled graph. `step` names one that this process has traced, so these two are
 # never stored. Forward returns the final states, the outputs and a ticket for the reserve. A
 # checkpoint finds the device whose generator it must rewind only in a tensor outside a list.
 library.define(
-    "scan_forward(Tensor first, int call, Tensor[] tensors, SymInt[] sizes, bool[] needs)"
-    " -> Tensor[]",
+    "scan_forward(Tensor first, Tensor[] tensors, SymInt[] sizes, bool[] needs, str step, "
+    "str kinds, ScalarType? autocast) -> Tensor[]",
     tags=(torch.Tag.cudagraph_unsafe, torch.Tag.nondeterministic_seeded),
 )
 library.define(

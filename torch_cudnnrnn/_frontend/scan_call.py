@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .._scan.call import ScanCall
 from .._scan.masks import check_shapes
 from .._scan.trees import leaves, rebuild
 from .inputs import as_step_tensor, check_dense
@@ -49,5 +50,5 @@ def checked_scan(
 
     from .._scan import entry
 
-    final, ys = entry.run_scan(step, init, xs, lengths, resets, reverse, strict)
+    final, ys = entry.run_scan(ScanCall(step, init, xs, lengths, resets, reverse, strict))
     return rebuild(init, iter(final)), ys

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import dropout
 
 from .._core.arguments import Call
 from .._core.call import initial_states, map_differentiable, named_weights, through_stack
@@ -14,8 +13,8 @@ from .._core.native import ops
 from .._core.private import autocast_is_on, compiling
 from .._core.sequences import through_padding
 from .._ops.autocast import is_cast
-from .._reference.cells import STEPS, Variation, Weights, input_product
-from .scan_call import checked_scan
+from .._reference.cells import Weights
+from .option_step import scan_one_pass
 from .stack import check_state_count
 from .variants import Variant, check_rates
 
@@ -57,60 +56,16 @@ def _run_stack(
     if call.batch_sizes is not None:
         padded = functools.partial(_run_stack, variant, gains, training, between, return_states)
         return through_padding(call, call.batch_sizes, padded)
-    clip = call.clip_min, call.clip_max, call.clip_nan
-    kind = Variation(
-        call.cell,
-        *clip,
-        _harmless(variant.activation),
-        _harmless(variant.recurrent_activation),
-        variant.reset_after,
-    )
     starts, passes = initial_states(call), named_weights(call)
 
     def run(index: int, reverse: bool, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         (x,) = inputs
         weights = passes[index] | {role: gain.to(x.dtype) for role, gain in gains[index].items()}
         states = [state[index] for state in starts]
-        mask = None
-        if training and variant.recurrent_dropout:
-            mask = dropout(torch.ones_like(states[0]), variant.recurrent_dropout)
-        step = functools.partial(
-            _step, weights, kind, mask, variant.zoneout, training, return_states
+        final, history = scan_one_pass(
+            call, variant, weights, states, x, reverse, training, return_states
         )
-        final, history = checked_scan(step, states, x, call.lengths, call.resets, reverse, False)
         return history[:1], [*final, *history] if return_states else final
 
     outputs, states = through_stack(call, [call.input], run, between)
     return [*outputs, *states]
-
-
-def _harmless(function: Any) -> Any:
-    if function is torch.tanh or function is torch.sigmoid:
-        return function
-    return functools.partial(_on_a_copy, function)
-
-
-def _on_a_copy(function: Any, x: Tensor) -> Tensor:
-    """An activation may work in place, and may have weights of a narrower dtype than `x`."""
-    own = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
-    return function(x.to(own[0].dtype if own else x.dtype, copy=True)).to(x.dtype)  # type: ignore[no-any-return]
-
-
-def _step(
-    weights: Weights,
-    kind: Variation,
-    mask: Tensor | None,
-    zoneout: float,
-    training: bool,
-    return_states: bool,
-    states: list[Tensor],
-    x: Tensor,
-) -> tuple[list[Tensor], list[Tensor]]:
-    h = states[0]
-    from_input = input_product(kind.cell, x, weights)
-    new = STEPS[kind.cell](from_input, h if mask is None else h * mask, states, weights, kind)
-    if zoneout and training:
-        new[0] = torch.where(torch.empty_like(h).bernoulli_(zoneout) != 0, h, new[0])
-    elif zoneout:
-        new[0] = zoneout * h + (1 - zoneout) * new[0]
-    return new, new if return_states else new[:1]

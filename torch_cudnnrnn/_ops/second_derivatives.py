@@ -4,7 +4,6 @@ The first derivative maps the results' gradients g to J'g. Given a gradient v fo
 gradients are those of g'Jv, and Jv is a recurrence too: the cell with a tangent for each state.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +23,8 @@ from .._core.call import (
 from .._core.sequences import through_padding
 from .._reference.cells import STEPS, Variation, input_product, plain
 from .._reference.gradients import pull_back
-from .._scan.errors import NotNativeError
+from .._scan.capture.explicit import ExplicitStep, Operands
+from .._scan.runtime.explicit import explicit_scan
 from .watchers import watcher_of
 
 # For fewer steps than this, the reference costs less than making a plan.
@@ -32,8 +32,13 @@ _LEAST_STEPS = 8
 Maybe = Sequence[Tensor | None]
 
 
-def _tangent_step(tensors: Sequence[Tensor], kind: Variation, roles: Any, moved: Any) -> Any:
-    """`tensors` are the weights with those roles, then the tangents of those that are `moved`."""
+def _tangent_step(
+    tensors: Sequence[Tensor], kind: Variation, roles: Any, moved: Any, widths: Any
+) -> Any:
+    """`tensors` are the weights with those roles, then the tangents of those that are `moved`.
+
+    The `widths` only keep apart the plans of different layers.
+    """
 
     def step(carried: Sequence[Tensor], xs: Sequence[Tensor]) -> Any:
         count = len(carried) // 2
@@ -61,13 +66,7 @@ def _tracked(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
-@functools.cache
-def _scanner() -> Any:
-    if private.lacking_for_scan():
-        return None
-    from .._scan.runtime.explicit import DirectStep
-
-    return DirectStep(_tangent_step)
+_TANGENT_STEP = ExplicitStep(_tangent_step)
 
 
 def _push_forward(call: Call, tangents: Maybe) -> list[Tensor]:
@@ -98,11 +97,14 @@ def _push_through_stack(call: Call, along: Any) -> list[Tensor]:
     def run(index: int, reverse: bool, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         weights, tangents = passes[index]
         moved = {role: tangent for role, tangent in tangents.items() if tangent is not None}
-        results = _scanner().scan(
+        widths = inputs[0].shape[-1], call.hidden_size, call.proj_size
+        operands = Operands(
             [*weights.values(), *moved.values()],
-            (plain(call), tuple(weights), tuple(moved)),
-            [state[index] for state in starts],
-            *(inputs, call.lengths, call.resets, reverse),
+            (plain(call), tuple(weights), tuple(moved), widths),
+        )
+        states = [state[index] for state in starts]
+        results = explicit_scan(
+            _TANGENT_STEP, operands, states, inputs, call.lengths, call.resets, reverse
         )
         # The output flows on beside its tangent, but only the final states' tangents are wanted.
         return results[len(starts) :], results[len(starts) // 2 : len(starts)]
@@ -128,7 +130,7 @@ def second_derivatives(
         or watcher_of(given)
         or private.any_autocast()
         or any(map(private.is_legacy_batched, given))
-        or _scanner() is None
+        or private.lacking_for_plans()
     ):
         return None
 
@@ -150,11 +152,6 @@ def second_derivatives(
         return [result for result, grad in zip(pushed, grads, strict=False) if grad is not None]
 
     wanted = [tensor for tensor, need in zip(tensors, needs, strict=True) if need]
-    try:
-        found = iter(
-            pull_back(push, wanted, [g for g in grads if g is not None]) if wanted else push()
-        )
-    except NotNativeError:
-        return None
+    found = iter(pull_back(push, wanted, [g for g in grads if g is not None]) if wanted else push())
     of_grads = [None if grad is None else pushed[i].detach() for i, grad in enumerate(grads)]
     return of_grads, [next(found) if need else None for need in needs]

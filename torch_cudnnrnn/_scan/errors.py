@@ -13,9 +13,14 @@ _LIBRARIES = tuple(
 
 
 class NotNativeError(RuntimeError):
-    def __init__(self, reason: str, line: str = "", *, uncertain: bool = False) -> None:
-        """`uncertain` if the step or its input may be at fault, which the loop then shows."""
-        self.uncertain = uncertain
+    def __init__(
+        self, reason: str, line: str = "", *, uncertain: bool = False, quiet: bool = False
+    ) -> None:
+        """It is `uncertain` if the step may itself raise on this input, which the loop then shows.
+
+        It is `quiet` if the step is not to blame, so that there is no warning and no refusal.
+        """
+        self.uncertain, self.quiet = uncertain, quiet
         super().__init__(f"{reason}, at {line}" if line else reason)
 
 

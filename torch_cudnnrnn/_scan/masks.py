@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.private import compiling, transforms_active
-from .python_loop import FlatStep, Tensors
+from .trees import FlatStep, Tensors
 
 
 class Masks(NamedTuple):

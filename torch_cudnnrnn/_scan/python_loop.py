@@ -1,17 +1,16 @@
 """The Python loop, which is what a scan means. Dynamo traces all but `run_loop`."""
 
-from collections.abc import Callable, Sequence
+import functools
+import types
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.private import autocast_is_on
-from .trees import describe, leaves, leaves_like, rebuild
-
-Tensors = Sequence[Tensor]
-# From the states and one step's inputs to the new states and the outputs.
-FlatStep = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
+from .call import ScanCall
+from .masks import Masks, masked, with_masks
+from .trees import FlatStep, Tensors, describe, leaves, leaves_like, rebuild
 
 
 def call_step(step: Any, init: Any, state: Any, x: Any) -> tuple[list[Tensor], Any]:
@@ -69,3 +68,21 @@ def run_loop(step: FlatStep, states: Tensors, xs: Tensors, reverse: bool) -> lis
         outputs.append(ys)
     in_order = reversed(outputs) if reverse else outputs
     return [*states, *map(torch.stack, zip(*in_order, strict=True))]
+
+
+def python_scan(call: ScanCall) -> Any:
+    """Returns the leaves of the final state, and the outputs."""
+    step, init, xs, lengths, resets, reverse, _ = call
+    states, flattened = leaves("init", init), Flattened(step, init, xs)
+    inputs = with_masks(states, leaves("xs", xs), lengths, resets, reverse)
+    masks = Masks(lengths is not None, resets is not None)
+    results = run_loop(masked(flattened, masks), states, inputs, reverse)
+    return results[: len(states)], rebuild(flattened.y, iter(results[len(states) :]))
+
+
+def owner_of(step: Any) -> Any:
+    """What lasts from call to call, where the step is made anew for each."""
+    if isinstance(step, functools.partial):
+        takes_a_module = step.args and isinstance(step.args[0], torch.nn.Module)
+        return step.args[0] if takes_a_module else owner_of(step.func)
+    return step.__self__ if isinstance(step, types.MethodType) else step

@@ -1,9 +1,13 @@
 """Nested tuples, lists and dicts of tensors. Dynamo traces these functions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
+
+Tensors = Sequence[Tensor]
+# A step on the leaves: from the states and one step's inputs to the new states and the outputs.
+FlatStep = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 
 
 def leaves(name: str, tree: Any) -> list[Tensor]:

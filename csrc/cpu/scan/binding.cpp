@@ -25,7 +25,7 @@ std::vector<int64_t> tensor_sizes(const Buffer& buffer, int64_t steps, int64_t b
 
 template <class T>
 std::vector<Tensor> run_on(const Program& program, std::vector<Tensor>& inputs, int64_t steps,
-                           bool reverse, int32_t dtype) {
+                           bool reverse, int32_t real_dtype) {
   const size_t count = program.buffers.size();
   Job<T> job{program,
              steps,
@@ -40,6 +40,8 @@ std::vector<Tensor> run_on(const Program& program, std::vector<Tensor>& inputs, 
     if (!buffer.has_input() && !buffer.has_output()) continue;
     const std::vector<int64_t> listed = tensor_sizes(buffer, steps, program.batch);
     const Sizes sizes(listed.data(), listed.size());
+    const int32_t dtype = buffer.integer ? aoti_torch_dtype_int64() : real_dtype;
+    const size_t element_bytes = buffer.integer ? sizeof(int64_t) : sizeof(T);
     job.step_strides[b] = buffer.is_timed() ? buffer.width : 0;
     if (buffer.has_input()) {
       RNN_CHECK(used < inputs.size(), "inputs: expected more than ", used, " tensors, got ", used);
@@ -51,14 +53,14 @@ std::vector<Tensor> run_on(const Program& program, std::vector<Tensor>& inputs, 
         input = torch::stable::select(input, 0, 0);
         job.step_strides[b] = 0;
       }
-      input = dense(input, dtype, alignof(T));
+      input = dense(input, dtype, element_bytes);
       job.inputs[b] = static_cast<const T*>(input.const_data_ptr());
     }
     if (buffer.has_output()) {
       const bool recycled = buffer.kind == Kind::kReserve;
       results.push_back(recycled ? allocate_recycled(sizes, dtype) : allocate_result(sizes, dtype));
       job.outputs[b] = static_cast<T*>(results.back().mutable_data_ptr());
-      result_bytes += recycled ? 0 : results.back().numel() * sizeof(T);
+      result_bytes += recycled ? 0 : results.back().numel() * element_bytes;
     }
   }
   RNN_CHECK(used == inputs.size(), "inputs: expected ", used, " tensors, got ", inputs.size());
@@ -79,20 +81,26 @@ std::vector<Tensor> run_program(Tensor words, std::vector<Tensor> inputs, int64_
   return run_on<float>(program, inputs, steps, reverse, aoti_torch_dtype_float32());
 }
 
-Tensor draw_mask(std::vector<int64_t> shape, double probability, int64_t seed, bool in_float64) {
-  RNN_CHECK(0 <= probability && probability <= 1, "p: expected a number from 0 to 1, got ",
-            probability);
+// With no probability the numbers are uniform, and otherwise 1 or 0.
+Tensor draw_noise(std::vector<int64_t> shape, std::optional<double> probability, int64_t seed,
+                  bool in_float64) {
+  RNN_CHECK(!probability || (0 <= *probability && *probability <= 1),
+            "p: expected a number from 0 to 1, got ", probability.value_or(0));
   const Sizes sizes(shape.data(), shape.size());
   RNN_CHECK(std::ranges::all_of(shape, [](int64_t size) { return size >= 0; }),
             "shape: expected no negative size, got ", describe_sizes(sizes));
-  Tensor mask = allocate_recycled(
+  Tensor noise = allocate_recycled(
       sizes, in_float64 ? aoti_torch_dtype_float64() : aoti_torch_dtype_float32());
+  const auto fill = [&](auto* data) {
+    if (probability) return fill_bernoulli(data, noise.numel(), *probability, seed);
+    fill_uniform(data, noise.numel(), seed);
+  };
   if (in_float64) {
-    fill_bernoulli(static_cast<double*>(mask.mutable_data_ptr()), mask.numel(), probability, seed);
+    fill(static_cast<double*>(noise.mutable_data_ptr()));
   } else {
-    fill_bernoulli(static_cast<float*>(mask.mutable_data_ptr()), mask.numel(), probability, seed);
+    fill(static_cast<float*>(noise.mutable_data_ptr()));
   }
-  return mask;
+  return noise;
 }
 
 std::vector<std::string> program_operations() {
@@ -108,7 +116,7 @@ STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CPU, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CompositeExplicitAutograd, m) {
-  m.impl("draw_mask", guarded<TORCH_BOX(&draw_mask)>);
+  m.impl("draw_noise", guarded<TORCH_BOX(&draw_noise)>);
   m.impl("program_operations", guarded<TORCH_BOX(&program_operations)>);
 }
 

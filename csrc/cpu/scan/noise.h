@@ -1,4 +1,4 @@
-// Masks for dropout. Torch's generator takes longer for one than a small cell takes for its step.
+// Noise for dropout and its kin. Torch's generator takes longer than a small cell's step does.
 #pragma once
 
 #include <cstdint>
@@ -23,6 +23,19 @@ void fill_bernoulli(T* mask, int64_t count, double probability, uint64_t seed) {
     mask[i] = kTruth[bits >> 32 < threshold];
     if (i + 1 < count) mask[i + 1] = kTruth[(bits & 0xFFFFFFFF) < threshold];
   }
+}
+
+// Multiples of the type's unit roundoff from 0 to below 1, as torch.rand gives.
+inline void fill_uniform(float* noise, int64_t count, uint64_t seed) {
+  for (int64_t i = 0; i < count; i += 2) {
+    const uint64_t bits = random_bits(seed, i / 2);
+    noise[i] = int32_t(bits >> 40) * 0x1p-24f;
+    if (i + 1 < count) noise[i + 1] = int32_t(bits & 0xFFFFFF) * 0x1p-24f;
+  }
+}
+
+inline void fill_uniform(double* noise, int64_t count, uint64_t seed) {
+  for (int64_t i = 0; i < count; ++i) noise[i] = int64_t(random_bits(seed, i) >> 11) * 0x1p-53;
 }
 
 }  // namespace cudnnrnn::cpu::scan

@@ -33,7 +33,8 @@ int64_t times(int64_t a, int64_t b) {
 }
 
 Buffer read_buffer(Reader& reader) {
-  Buffer buffer{Kind(reader.take("a buffer's kind", 0, int(Kind::kCount) - 1)), 1, {}};
+  Buffer buffer{Kind(reader.take("a buffer's kind", 0, int(Kind::kCount) - 1)), false, 1, {}};
+  buffer.integer = reader.take("a buffer's type", 0, !buffer.is_total());
   buffer.shape.resize(reader.take("a rank", 0, kMostRank));
   for (int64_t& size : buffer.shape) {
     size = reader.take("a size", 1, kLargest);
@@ -92,6 +93,12 @@ void check_form(const Program& program, const Instruction& instruction) {
       !instruction.multiplies() ||
           (family == Family::kOuter ? is_outer(instruction) : is_product(program, instruction)),
       "program: expected contiguous lines in the operands of ", name, ", got other strides");
+  for (int j = 0; j < instruction.operand_count(); ++j) {
+    const bool integer = instruction.integers() >> j & 1;
+    RNN_CHECK(program.buffers[instruction.operands[j].buffer].integer == integer,
+              "program: expected ", integer ? "integers" : "real numbers", " in operand ", j,
+              " of ", name, ", got the other type");
+  }
 }
 
 Instruction read_instruction(Reader& reader, const Program& program, int earliest_phase) {
@@ -127,8 +134,9 @@ Program::Program(std::span<const int64_t> words) {
     const Buffer buffer = read_buffer(reader);
     const bool after_state = !buffers.empty() && buffers.back().kind == Kind::kState;
     RNN_CHECK(
-        buffer.kind != Kind::kNextState || (after_state && buffers.back().width == buffer.width),
-        "program: expected a state of the same width before buffer ", buffers.size());
+        buffer.kind != Kind::kNextState || (after_state && buffers.back().width == buffer.width &&
+                                            buffers.back().integer == buffer.integer),
+        "program: expected a state of the same width and type before buffer ", buffers.size());
     if (buffer.is_scratch()) times(buffer.width, batch);
     buffers.push_back(buffer);
   }

@@ -32,6 +32,7 @@ enum class Kind {
 
 struct Buffer {
   Kind kind;
+  bool integer;  // it holds int64_t, and otherwise the floating type of the run
   int64_t width;
   std::vector<int64_t> shape;  // of a step, or of a row
 
@@ -63,6 +64,7 @@ struct Instruction {
 
   Family family() const { return kOperations[operation].family; }
   int operand_count() const { return kOperations[operation].inputs + 1; }
+  int integers() const { return kOperations[operation].integers; }
   bool multiplies() const { return family() >= Family::kProduct; }
 };
 

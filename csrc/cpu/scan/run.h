@@ -14,7 +14,7 @@ struct Job {
   const Program& program;
   int64_t steps;
   bool reverse;
-  // By buffer, and null where it has none.
+  // By buffer, and null where it has none. Those of an integer buffer point at int64_t.
   std::vector<const T*> inputs;
   std::vector<T*> outputs;
   std::vector<int64_t> step_strides;  // 0 too for a stream that is the same at every step

@@ -9,31 +9,46 @@ from typing import Any
 import torch
 from torch import fx
 from torch.compiler import is_dynamo_compiling
+from torch.utils.weak import WeakIdRef
 
 from ..._core import private
+from ..allowance import Allowance
+from ..call import ScanCall
 from ..errors import CHANGES_OUTSIDE, NotNativeError, users_line
-from ..plan.forward import planning
-from ..runtime.compiled import traced_scan, whole_scan
-from ..runtime.fallback import owner_of
+from ..locks import planning
+from ..python_loop import owner_of
 from ..trees import leaves, rebuild, signature
-from .step_graph import Operands, StepGraph
+from .explicit import Operands
+from .markers import marked_scan
+from .step_graph import StepGraph
 from .traced_code import Methods, inspect_code
 
 _MOST_GRAPHS = _MOST_SHAPES = 64
+# A trace costs about as much as this many steps of the loop.
+_PRICE, _FREE_TRACES = 3000, 8
 _names = itertools.count()
+
+
+class _Traced(private.for_scan("BaseHOP")):  # type: ignore[misc]
+    def __call__(self, body: Any, *given: Any) -> Any:
+        raise AssertionError("_fetcher takes this operator out of every graph")
+
+
+_traced = _Traced("torch_cudnnrnn_step")
+private.allow_aliased_operands(_traced.name())
 
 
 def _trace(step: Any, init: Any, xs: Any) -> Any:
     # Dynamo runs this as it is when no guard holds.
     if not is_dynamo_compiling():
         return None
-    states, y = traced_scan(step, init, xs, None, None, False, False)
+    states, y = marked_scan(_traced, ScanCall(step, init, xs), None)
     return states[0], y
 
 
 def _fetcher(module: fx.GraphModule, example: Any) -> Callable[..., Any]:
     """A Dynamo back end. In place of each result it returns the step's graph and its operands."""
-    call = next(node for node in module.graph.nodes if node.target is whole_scan)
+    call = next(node for node in module.graph.nodes if node.target is _traced)
     graph = StepGraph(getattr(module, call.args[0].target))
     count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
     outer, copies = fx.Graph(), dict[fx.Node, fx.Node]()
@@ -49,13 +64,17 @@ def _fetcher(module: fx.GraphModule, example: Any) -> Callable[..., Any]:
 
 
 def _circumstances(thing: Any, depth: int = 3) -> Any:
-    """What may decide whether Dynamo can trace it. Dynamo keeps no guards for a failure."""
+    """Tells steps with the same code apart, for what Dynamo keeps no guards on, as a failure."""
     if isinstance(thing, torch.nn.Module):
-        return id(thing), type(thing), thing.training
+        return WeakIdRef(thing), type(thing), thing.training
+    if isinstance(thing, torch.nn.Parameter):
+        return WeakIdRef(thing)
     if isinstance(thing, (bool, str, type(None))):
         return thing
     if isinstance(thing, functools.partial):
         parts = [thing.func, *thing.args, *thing.keywords.values()]
+    elif isinstance(thing, (tuple, list, dict)):
+        parts = [*itertools.islice(thing.values() if isinstance(thing, dict) else thing, 1)]
     elif isinstance(thing, types.MethodType):
         parts = [thing.__func__, thing.__self__]
     elif isinstance(thing, types.FunctionType):
@@ -91,6 +110,8 @@ class _Captures:
     def __init__(self) -> None:
         self._examples: dict[Any, Any] = {}
         self._failures: dict[Any, tuple[str, bool]] = {}
+        self._allowances: dict[Any, Allowance] = {}
+        self._latest: StepGraph | None = None
         self._renew()
 
     def _renew(self) -> None:
@@ -113,13 +134,22 @@ class _Captures:
         if self._methods.have_changed():
             self._renew()
         found = self._look_up(step, *examples)
+        steps = leaves("xs", xs)[0].shape[0]
         if found is not None:
+            if allowance := found[0].graph.allowance:
+                allowance.note_native(steps)
             return found
-        key = key, private.any_autocast(), _circumstances(step)  # type: ignore[assignment]
+        circumstances = _circumstances(step)
+        key = key, private.any_autocast(), circumstances  # type: ignore[assignment]
         with planning:
             if retry or key not in self._failures:
+                allowance = self._allowance_for(circumstances)
+                if not retry and not allowance.spend(steps, self._draws_noise()):
+                    raise NotNativeError(
+                        "a number or a shape changes at most calls, and needs a new trace"
+                    )
                 try:
-                    return self._trace_anew(step, examples)
+                    return self._trace_anew(step, examples, allowance)
                 except Exception as error:
                     if len(self._failures) >= _MOST_SHAPES:
                         self._failures.clear()
@@ -127,22 +157,32 @@ class _Captures:
             reason, uncertain = self._failures[key]
         raise NotNativeError(reason, uncertain=uncertain)
 
-    def _trace_anew(self, step: Any, examples: Any) -> Any:
+    def _allowance_for(self, circumstances: Any) -> Allowance:
+        if circumstances not in self._allowances and len(self._allowances) >= _MOST_SHAPES:
+            self._allowances.clear()
+        return self._allowances.setdefault(circumstances, Allowance(_PRICE, _FREE_TRACES))
+
+    def _draws_noise(self) -> bool:
+        return self._latest is not None and self._latest.draws_noise
+
+    def _trace_anew(self, step: Any, examples: Any, allowance: Allowance) -> Any:
         if self._graphs >= _MOST_GRAPHS:
             self._renew()
         self._graphs += 1
         with private.careful_tracing():
             try:
-                found = self._compile(step, *examples)
+                with private.math_on_symbols():
+                    found = self._compile(step, *examples)
             except Exception:
-                if self._graphs == 1:
+                if self._latest is None:
                     raise
                 # A number that has changed became a symbol, which not all Python can take.
                 with private.sizes_as_given():
                     found = self._compile(step, *examples)
         if found is None:
             raise NotNativeError("Dynamo is switched off")
-        graph = found[0].graph
+        graph = self._latest = found[0].graph
+        graph.allowance = allowance
         try:
             inspect_code(found[0].codes, graph.stack_traces(), self._methods)
         except NotNativeError as problem:
@@ -189,4 +229,7 @@ def capture(step: Any, init: Any, xs: Any, retry: bool) -> tuple[StepGraph, Oper
                 del _captures[next(iter(_captures))]
             _captures.setdefault(key, _Captures())
     found, y = _captures[key].fetch(step, init, xs, retry)
-    return found.graph, found.graph.operands(found.given), y
+    try:
+        return found.graph, found.graph.operands(found.given), y
+    except (ArithmeticError, ValueError, RuntimeError) as error:
+        raise NotNativeError(f"its numbers raised {error!r}", uncertain=True) from error

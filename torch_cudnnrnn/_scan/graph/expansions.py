@@ -1,4 +1,4 @@
-"""Operators that are recorded as simpler ones. A rule may decline with NotImplemented."""
+"""Rules that record an operator as simpler ones. A rule may decline with NotImplemented."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,41 +6,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .nodes import aten
+aten = torch.ops.aten
 
 
-def _swapped(x: Tensor, a: int = 0, b: int = -1) -> Tensor:
+def swapped(x: Tensor, a: int = 0, b: int = -1) -> Tensor:
     order = list(range(x.dim()))
     if order:
         order[a], order[b] = order[b], order[a]
     return x.permute(order)
 
 
-def _pieces(x: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
+def pieces(x: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
     length = x.shape[dim]
     if isinstance(sizes, int):
         sizes = [min(sizes, length - start) for start in range(0, length, sizes or 1)] or [0]
     return [x.narrow(dim, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
 
 
-def _copied(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+def copied(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return source.to(target.device, target.dtype).expand(target.shape)
 
 
-# They launch nothing more.
-FOR_EVERY_DEVICE: dict[str, Callable[..., Any]] = {
-    "t": _swapped,
-    "transpose": _swapped,
-    **dict.fromkeys(
-        ["split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"], _pieces
-    ),
-    "unbind": lambda x, dim=0: [x.select(dim, i) for i in range(x.shape[dim])],
-    "copy": _copied,
-    "fill": _copied,
-}
+def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [x.select(dim, i) for i in range(x.shape[dim])]
 
 
-def _layer_norm_backward(
+def layer_norm_backward(
     grad: Tensor,
     x: Tensor,
     shape: Any,
@@ -62,7 +53,7 @@ def _layer_norm_backward(
     )
 
 
-def _add_product(product: Callable[..., Tensor]) -> Callable[..., Any]:
+def add_product(product: Callable[..., Tensor]) -> Callable[..., Any]:
     def rule(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
         if product is torch.mm and beta == alpha == 1:
             return NotImplemented
@@ -72,15 +63,15 @@ def _add_product(product: Callable[..., Tensor]) -> Callable[..., Any]:
     return rule
 
 
-def _repeat(x: Tensor, counts: Any) -> Tensor:
+def repeat(x: Tensor, counts: Any) -> Tensor:
     shape = (1,) * (len(counts) - x.dim()) + tuple(x.shape)
     pairs = list(zip(counts, shape, strict=True))
     spread = x.reshape([n for _, size in pairs for n in (1, size)])
     return spread.expand([n for pair in pairs for n in pair]).reshape([a * b for a, b in pairs])
 
 
-def _put_where(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Any:
-    """x[mask] = number"""
+def put_where(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Any:
+    """Serves `x[mask] = number` alone."""
     *whole, mask = indices
     if accumulate or values.numel() != 1 or mask is None or mask.dtype != torch.bool:
         return NotImplemented
@@ -90,29 +81,16 @@ def _put_where(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False
     return torch.where(mask.reshape(*mask.shape, *trailing), values.reshape(()), x)
 
 
-def _diagonal_scatter(x: Tensor, diagonal: Tensor, offset: int = 0, a: int = 0, b: int = 1) -> Any:
+def diagonal_scatter(x: Tensor, diagonal: Tensor, offset: int = 0, a: int = 0, b: int = 1) -> Any:
     if x.shape[a] != x.shape[b]:
         return NotImplemented
     on_it = torch.diag_embed(torch.ones_like(diagonal, dtype=torch.bool), offset, a, b)
     return torch.where(on_it, torch.diag_embed(diagonal, offset, a, b), x)
 
 
-FOR_INTERPRETER: dict[str, Callable[..., Any]] = {
-    "native_layer_norm_backward": _layer_norm_backward,
-    "log_sigmoid_backward": lambda grad, x, buffer: grad * torch.sigmoid(-x),
-    "addmm": _add_product(torch.mm),
-    "baddbmm": _add_product(torch.bmm),
-    "addmv": _add_product(torch.mv),
-    "mv": lambda a, b: torch.mm(a, b[:, None])[:, 0],
-    "dot": lambda a, b: (a * b).sum(0),
-    "repeat": _repeat,
-    **dict.fromkeys(
-        ["softshrink_backward", "hardshrink_backward"],
-        lambda grad, x, bound: torch.where(x.abs() <= bound, 0, grad),
-    ),
-    "index_put": _put_where,
-    "diagonal_scatter": _diagonal_scatter,
-    "diagonal_backward": lambda grad, shape, *place: _diagonal_scatter(
-        grad.new_zeros(shape), grad, *place
-    ),
-}
+def diagonal_backward(grad: Tensor, shape: Any, *place: int) -> Any:
+    return diagonal_scatter(grad.new_zeros(shape), grad, *place)
+
+
+def shrink_backward(grad: Tensor, x: Tensor, bound: float) -> Tensor:
+    return torch.where(x.abs() <= bound, 0, grad)

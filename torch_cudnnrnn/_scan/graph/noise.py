@@ -1,82 +1,86 @@
-"""Random numbers. Those that depend on no tensor are drawn before the loop, for all steps."""
+"""Random numbers. Those that depend on no tensor are drawn for many steps at once.
 
-from collections.abc import Callable, Iterator
+A rule gets a function that makes a draw, then the operator's arguments. It returns the operator's
+result, made of such draws, or NotImplemented.
+"""
+
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._core.native import ops
-from ..._core.private import for_scan
-from .nodes import is_random, name_of
+from ..sizes import Sizes, resolved
 
 
 class Draw(NamedTuple):
-    method: str  # of Tensor, which fills it
+    method: str  # the method of Tensor that fills it
     args: tuple[Any, ...]
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
-    def for_steps(self, steps: int) -> Tensor:
-        shape = (steps, *self.shape)
-        if self.method == "bernoulli_" and self.device.type == "cpu":
+    def for_steps(self, steps: int, sizes: Sizes) -> Tensor:
+        shape, args = (steps, *resolved(self.shape, sizes)), resolved(self.args, sizes)
+        is_mask = self.method == "bernoulli_"
+        is_unit = self.method == "uniform_" and not args and self.dtype.itemsize >= 4
+        if self.device.type == "cpu" and not self.dtype.is_complex and (is_mask or is_unit):
             seed = int(torch.randint(2**63 - 1, (), device="cpu"))
-            mask = ops.draw_mask.default(
-                shape, (*self.args, 0.5)[0], seed, self.dtype == torch.float64
-            )
-            return mask.to(self.dtype)  # type: ignore[no-any-return]
+            probability = (*args, 0.5)[0] if is_mask else None
+            noise = ops.draw_noise.default(shape, probability, seed, self.dtype == torch.float64)
+            return noise.to(self.dtype)
         noise = torch.empty(shape, dtype=self.dtype, device=self.device)
-        return getattr(noise, self.method)(*self.args)  # type: ignore[no-any-return]
+        return getattr(noise, self.method)(*args)
 
 
-_FILLS = ("bernoulli_", "uniform_", "normal_", "exponential_", "cauchy_", "log_normal_", "random_")
-_FACTORIES = {"rand": "uniform_", "randn": "normal_"}
+Drawer = Callable[[Draw], Tensor]
 
 
-def from_draws(op: Any, args: Any, kwargs: Any, draw: Callable[[Draw], Tensor]) -> Any:
-    """The result of a random operation, made from plain draws. NotImplemented if it cannot be."""
+def _like(draw: Drawer, tensor: Tensor, method: str, *parameters: Any) -> Tensor:
+    return draw(Draw(method, parameters, tuple(tensor.shape), tensor.dtype, tensor.device))
 
-    def like(tensor: Tensor, method: str, *parameters: Any) -> Tensor:
-        dtype, device = kwargs.get("dtype") or tensor.dtype, kwargs.get("device") or tensor.device
-        return draw(Draw(method, parameters, tuple(tensor.shape), dtype, device))
 
-    name, has_tensors = name_of(op), any(isinstance(arg, Tensor) for arg in args[1:])
-    if kwargs.get("generator") is not None:
+def filling(method: str) -> Callable[..., Any]:
+    def rule(draw: Drawer, x: Tensor, *parameters: Any) -> Any:
+        if any(isinstance(parameter, Tensor) for parameter in parameters):
+            return NotImplemented
+        return x.copy_(_like(draw, x, method, *parameters))
+
+    return rule
+
+
+def making(method: str) -> Callable[..., Any]:
+    """For a factory, which takes a shape or a tensor to resemble."""
+
+    def rule(draw: Drawer, like: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+        like = like if isinstance(like, Tensor) else torch.empty(like, device="cpu")
+        return draw(Draw(method, (), tuple(like.shape), dtype or like.dtype, device or like.device))
+
+    return rule
+
+
+def dropout(draw: Drawer, x: Tensor, rate: float, training: Any) -> Any:
+    if training is False or rate >= 1:
         return NotImplemented
-    if name in _FILLS and not has_tensors:
-        return args[0].copy_(like(args[0], name, *args[1:]))
-    if name in _FACTORIES:
-        return like(torch.empty(args[0], device="cpu"), _FACTORIES[name])
-    if name.removesuffix("_like") in _FACTORIES:
-        return like(args[0], _FACTORIES[name.removesuffix("_like")])
-    if name == "native_dropout" and args[2] is not False and args[1] < 1:
-        kept = like(args[0], "bernoulli_", 1 - args[1])
-        return args[0] * (kept / (1 - args[1])), kept.bool()
-    if name == "bernoulli" and len(args) == 2 and not has_tensors:
-        return like(args[0], "bernoulli_", args[1])
-    if name == "bernoulli" and len(args) == 1:
-        exact = args[0].to(torch.promote_types(args[0].dtype, torch.float32))
-        return (like(exact, "uniform_") < exact).to(args[0].dtype)
-    if name == "normal" and (tensors := [arg for arg in args if isinstance(arg, Tensor)]):
-        mean, deviation = (*args, 1.0)[:2]
-        return mean + deviation * like(torch.broadcast_tensors(*tensors)[0], "normal_")
-    return NotImplemented
+    kept = _like(draw, x, "bernoulli_", 1 - rate)
+    return x * (kept / (1 - rate)), kept.bool()
 
 
-class Replay(for_scan("TorchDispatchMode") or object):  # type: ignore[misc,valid-type]
-    """Gives a step the random numbers that it had before, in the order in which it asks."""
+def bernoulli(draw: Drawer, x: Tensor, probability: Any = None) -> Any:
+    if isinstance(probability, Tensor):
+        return NotImplemented
+    if probability is not None:
+        return _like(draw, x, "bernoulli_", probability)
+    exact = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (_like(draw, exact, "uniform_") < exact).to(x.dtype)
 
-    def __init__(self, numbers: Iterator[Tensor]) -> None:
-        super().__init__()
-        self._numbers = numbers
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not is_random(op):
-            return op(*args, **kwargs)
-        result = from_draws(op, args, kwargs, lambda draw: next(self._numbers).clone())
-        return next(self._numbers).clone() if result is NotImplemented else result
+def normal(draw: Drawer, mean: Any, deviation: Any = 1.0, *shape: Any, **options: Any) -> Any:
+    tensors = [given for given in (mean, deviation) if isinstance(given, Tensor)]
+    if not tensors:
+        return NotImplemented
+    return mean + deviation * _like(draw, torch.broadcast_tensors(*tensors)[0], "normal_")
 
 
 def forked_generator(arguments: Any) -> Any:

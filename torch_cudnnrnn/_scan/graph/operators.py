@@ -1,19 +1,334 @@
-"""Every ATen operation that the interpreter can run, by name."""
+"""The table of operators: all that scan assumes about each of ATen's.
 
+An operator with no row runs as it was written, one step at a time, on tensors with the strides
+that it was recorded with. Nothing is moved through it, and its result may alias any input. The
+evidence for a row is tests/scan/test_operator_sweep.py, which runs torch's own samples.
+"""
+
+import functools
+import math
+import operator
 from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
-from ..program.contractions import multiply
-from ..program.elementwise import ELEMENTWISE
-from ..program.movements import MOVEMENTS
-from ..program.reductions import REDUCTIONS
+import torch
 
-RULES: dict[str, Callable[..., Any]] = {
-    **ELEMENTWISE,
-    **REDUCTIONS,
-    **MOVEMENTS,
-    "mm": multiply,
-    "bmm": multiply,
-    "addmm": lambda addend, left, right: multiply(left, right, addend),
-    "_to_copy": lambda x, **options: x,  # lowering gives every result its dtype
+from ..program import contractions, elementwise, movements, reductions
+from ..program.elementwise import call, equal, function, scaled, unequal, where
+from ..program.reductions import largest, least, reduction
+from ..program.values import Value
+from . import expansions, noise
+
+Rule = Callable[..., Any]
+
+
+class Operands(Enum):
+    """The dtype that torch brings an operator's tensors to before it computes."""
+
+    AS_RESULT = auto()
+    AS_COMMON = auto()  # the one that they promote to, since the result is a truth value
+    AS_GIVEN = auto()
+
+
+class Bits(Enum):
+    """What backward gets if it computes a value again, rather than keep it."""
+
+    SAME = auto()
+    CLOSE = auto()
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A row. Its defaults claim only that vmap gives the operator's result for many steps."""
+
+    # How it is recorded.
+    expand: Rule | None = None  # as simpler operators, which launch no more
+    expand_for_program: Rule | None = None  # likewise, where launches cost nothing
+    decomposes: bool = False  # torch's own decomposition may serve as that
+    reshapes: bool = False
+    fills: Rule | None = None  # gives the one number in its result, or None
+    draw: Rule | None = None  # it is random, and this makes it of plain draws
+    # How it is written in a program.
+    lower: Rule | None = None
+    operands: Operands = Operands.AS_RESULT
+    conditions: tuple[int, ...] = ()  # the arguments that stay truth values
+    broadcasts: bool = False
+    # What a plan may do with it.
+    view: bool = False  # its result is its first argument's memory; otherwise it is new
+    linear: tuple[tuple[int, ...], ...] = ()  # groups of arguments in which it is linear
+    keeps_zeros: bool = False  # a first argument of zeros gives zeros, even beside NaN
+    cheap: Bits | None = None  # computing it again costs less than keeping it
+    many_steps: bool = True
+    fixed_for_many_steps: tuple[int, ...] = ()  # its vmap rule is wrong if these vary
+
+
+_FIRST, _EITHER, _BOTH = ((0,),), ((0,), (1,)), ((0, 1),)
+_each = functools.partial(Operator, broadcasts=True)
+_exact = functools.partial(_each, cheap=Bits.SAME)
+_compare = functools.partial(_exact, operands=Operands.AS_COMMON)
+_test = functools.partial(_each, operands=Operands.AS_GIVEN)
+_search = functools.partial(Operator, operands=Operands.AS_GIVEN)
+_view = functools.partial(Operator, view=True, linear=_FIRST, keeps_zeros=True, cheap=Bits.SAME)
+_move = functools.partial(Operator, linear=_FIRST)
+
+
+def _rows(names: str, row: Operator) -> dict[str, Operator]:
+    return dict.fromkeys(names.split(), row)
+
+
+def _functions(names: str, make: Callable[..., Operator] = _each) -> dict[str, Operator]:
+    """Each is lowered to the program's function of the same name."""
+    return {name: make(lower=function(name)) for name in names.split()}
+
+
+def _truth(x: Value) -> Value:
+    return x.to(torch.bool)
+
+
+def _number_at(index: int) -> Rule:
+    return lambda *args: None if isinstance(args[index], torch.Tensor) else args[index]
+
+
+# A key is an operator's name, or its name and an overload that differs from the others.
+OPERATORS: dict[str, Operator] = {
+    # These are recorded as others, and never appear in a graph.
+    **_rows("alias detach lift_fresh", Operator(expand=lambda x: x)),
+    **_rows("view.default _unsafe_view _reshape_alias squeeze unsqueeze", Operator(reshapes=True)),
+    **_rows("t transpose", Operator(expand=expansions.swapped)),
+    **_rows(
+        "split split_with_sizes unsafe_split unsafe_split_with_sizes",
+        Operator(expand=expansions.pieces),
+    ),
+    "unbind": Operator(expand=expansions.unbind),
+    "copy": Operator(expand=expansions.copied),
+    "fill": Operator(fills=_number_at(1), expand=expansions.copied),
+    **_rows(
+        "zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided "
+        "new_empty_strided",
+        Operator(fills=lambda *args: 0),
+    ),
+    **_rows("ones ones_like new_ones", Operator(fills=lambda *args: 1)),
+    **_rows("full full_like", Operator(fills=_number_at(1))),
+    "new_full": Operator(fills=_number_at(2)),
+    "scalar_tensor": Operator(fills=_number_at(0)),
+    # Views and other movements.
+    "getitem": Operator(lower=operator.getitem, operands=Operands.AS_GIVEN),
+    "reshape": _view(lower=Value.reshape, reshapes=True),
+    "permute": _view(lower=Value.permute),
+    "expand": _view(lower=movements.expand),
+    "slice": _view(lower=movements.slice_of),
+    "select": _view(lower=movements.select),
+    "diagonal": _view(lower=movements.diagonal),
+    "clone": _move(lower=lambda x, memory_format=None: x, keeps_zeros=True, cheap=Bits.SAME),
+    # Lowering converts the operand of each operator to its result's dtype, which is all this does.
+    "_to_copy": Operator(lower=lambda x, **options: x, keeps_zeros=True, cheap=Bits.SAME),
+    "cat": _move(lower=movements.cat, cheap=Bits.SAME),
+    "stack": _move(lower=movements.stack, cheap=Bits.SAME),
+    "flip": _move(lower=movements.flip),
+    "roll": _move(lower=movements.roll),
+    "constant_pad_nd": Operator(lower=movements.pad),
+    "slice_scatter": Operator(lower=movements.slice_scatter, linear=_BOTH),
+    "select_scatter": Operator(lower=movements.select_scatter, linear=_BOTH),
+    "slice_backward": _move(lower=movements.slice_backward, keeps_zeros=True),
+    "select_backward": _move(lower=movements.select_backward, keeps_zeros=True),
+    "repeat": _move(expand_for_program=expansions.repeat),
+    "diagonal_scatter": Operator(expand_for_program=expansions.diagonal_scatter),
+    "diagonal_backward": _move(expand_for_program=expansions.diagonal_backward),
+    "index_put": Operator(expand_for_program=expansions.put_where),
+    # Arithmetic.
+    "add": _exact(lower=lambda a, b, alpha=1: a + scaled(b, alpha), linear=_BOTH),
+    "sub": _exact(lower=lambda a, b, alpha=1: a - scaled(b, alpha), linear=_BOTH),
+    "rsub": _exact(lower=lambda a, b, alpha=1: b - scaled(a, alpha)),
+    "mul": _exact(lower=function("mul"), linear=_EITHER),
+    "div": _exact(lower=function("div"), linear=_FIRST),
+    **_rows("div.Tensor_mode div.Scalar_mode", _each(lower=elementwise.rounded_divide)),
+    "neg": _exact(lower=function("neg"), linear=_FIRST, keeps_zeros=True),
+    **_functions("abs maximum minimum", _exact),
+    "floor_divide": _each(lower=elementwise.floor_divide),
+    "fmod": _each(lower=elementwise.fmod),
+    "remainder": _each(lower=elementwise.remainder),
+    "addcmul": _each(lower=lambda x, a, b, *, value=1: x + scaled(a, value) * b),
+    "addcdiv": _each(lower=lambda x, a, b, *, value=1: x + scaled(a, value) / b),
+    "lerp": _each(lower=elementwise.lerp),
+    "pow": _each(lower=elementwise.power),
+    "reciprocal": _each(lower=lambda x: 1 / x),
+    "rsqrt": _each(lower=lambda x: 1 / elementwise.sqrt(x)),
+    "floor": _each(lower=elementwise.rounding(function("floor"))),
+    "ceil": _each(lower=elementwise.rounding(lambda x: -call("floor", -x))),
+    "round": _each(lower=elementwise.rounding(function("round"))),
+    "trunc": _each(lower=elementwise.rounding(elementwise.truncated)),
+    **_rows("sign sgn", _each(lower=elementwise.sign)),
+    # Functions of analysis.
+    **_functions("sqrt exp expm1 log log1p erf erfc copysign"),
+    **_functions("sin cos tan asin acos atan atan2 asinh acosh"),
+    "exp2": _each(lower=lambda x: call("pow", 2, x)),
+    "log2": _each(lower=lambda x: call("log", x) / math.log(2)),
+    "log10": _each(lower=lambda x: call("log", x) / math.log(10)),
+    "sinh": _each(lower=lambda x: (call("expm1", x) - call("expm1", -x)) * 0.5),
+    "cosh": _each(lower=lambda x: (call("exp", x) + call("exp", -x)) * 0.5),
+    "atanh": _each(lower=lambda x: (call("log1p", x) - call("log1p", -x)) * 0.5),
+    # Comparisons, logic and choices.
+    **_functions("lt le eq ne", _compare),
+    "gt": _compare(lower=operator.gt),
+    "ge": _compare(lower=operator.ge),
+    "isnan": _test(lower=lambda x: unequal(x, x)),
+    "signbit": _test(lower=elementwise.signbit),
+    "logical_not": _test(lower=lambda x: equal(x, 0), cheap=Bits.SAME),
+    "logical_and": _test(lower=lambda a, b: _truth(a) & _truth(b)),
+    "logical_or": _test(lower=lambda a, b: _truth(a) | _truth(b)),
+    "logical_xor": _test(lower=lambda a, b: _truth(a) ^ _truth(b)),
+    "bitwise_not": _exact(lower=lambda x: x ^ (True if x.dtype == torch.bool else -1)),
+    **{f"bitwise_{name}": _each(lower=function(name)) for name in ("and", "or", "xor")},
+    "where": _exact(lower=where, conditions=(0,), linear=((1, 2),)),
+    "masked_fill": _exact(
+        lower=lambda x, mask, value: where(mask, value, x), conditions=(1,), linear=((0, 2),)
+    ),
+    "clamp": _exact(lower=elementwise.clamp),
+    "clamp_min": _each(lower=elementwise.maximum),
+    "clamp_max": _each(lower=elementwise.minimum),
+    # Activations and their derivatives.
+    **_functions("sigmoid tanh", functools.partial(_each, cheap=Bits.CLOSE)),
+    **_functions("sigmoid_backward tanh_backward", functools.partial(_each, linear=_FIRST)),
+    "relu": _exact(lower=lambda x: elementwise.maximum(x, 0)),
+    "threshold_backward": _each(
+        lower=lambda grad, x, threshold: where(x <= threshold, 0, grad), linear=_FIRST
+    ),
+    "hardtanh": _each(
+        lower=lambda x, min_val=-1, max_val=1: elementwise.clamp(x, min_val, max_val)
+    ),
+    "silu": _each(lower=lambda x: x * elementwise.sigmoid(x)),
+    "silu_backward": _each(lower=elementwise.silu_backward, linear=_FIRST),
+    "gelu": _each(lower=elementwise.gelu),
+    "softplus": _each(lower=elementwise.softplus),
+    "softplus_backward": _each(lower=elementwise.softplus_backward, linear=_FIRST),
+    "log_sigmoid_forward": _each(lower=elementwise.log_sigmoid),
+    "log_sigmoid_backward": Operator(
+        expand_for_program=lambda grad, x, buffer: grad * torch.sigmoid(-x), linear=_FIRST
+    ),
+    **_rows(
+        "softshrink_backward hardshrink_backward",
+        Operator(expand_for_program=expansions.shrink_backward, linear=_FIRST),
+    ),
+    # Along dimensions.
+    "sum": Operator(lower=reduction(reductions.total), keeps_zeros=True),
+    "mean": Operator(lower=reduction(reductions.mean), linear=_FIRST),
+    "prod": Operator(lower=reduction(reductions.product)),
+    "cumsum": Operator(lower=reductions.cumsum, linear=_FIRST),
+    "amax": Operator(lower=reduction(largest)),
+    "amin": Operator(lower=reduction(least)),
+    "max": Operator(lower=reductions.extreme(largest)),
+    "min": Operator(lower=reductions.extreme(least)),
+    "argmax": _search(lower=reductions.position(largest)),
+    "argmin": _search(lower=reductions.position(least)),
+    "any": _search(lower=reduction(lambda x, dims: largest(_truth(x), dims))),
+    "all": _search(lower=reduction(lambda x, dims: least(_truth(x), dims))),
+    "logsumexp": Operator(lower=reduction(reductions.logsumexp)),
+    "linalg_vector_norm": Operator(lower=reductions.norm),
+    "var": Operator(lower=reduction(reductions.variance)),
+    "std": Operator(lower=reduction(reductions.deviation)),
+    "var_mean": Operator(lower=reduction(reductions.variance_and_mean)),
+    "_softmax": Operator(lower=reductions.softmax),
+    "_safe_softmax": Operator(lower=reductions.safe_softmax),
+    "_log_softmax": Operator(lower=reductions.log_softmax),
+    "_softmax_backward_data": Operator(lower=reductions.softmax_backward, linear=_FIRST),
+    "_log_softmax_backward_data": Operator(lower=reductions.log_softmax_backward, linear=_FIRST),
+    "native_layer_norm": Operator(lower=reductions.layer_norm),
+    "native_layer_norm_backward": Operator(
+        expand_for_program=expansions.layer_norm_backward,
+        lower=reductions.layer_norm_backward,
+        linear=_FIRST,
+    ),
+    # Products.
+    **_rows("mm bmm", Operator(lower=contractions.multiply, linear=_EITHER)),
+    "addmm": Operator(
+        expand_for_program=expansions.add_product(torch.mm),
+        lower=lambda addend, left, right: contractions.multiply(left, right, addend),
+    ),
+    "baddbmm": Operator(expand_for_program=expansions.add_product(torch.bmm)),
+    "addmv": Operator(expand_for_program=expansions.add_product(torch.mv)),
+    "mv": Operator(expand_for_program=lambda a, b: torch.mm(a, b[:, None])[:, 0]),
+    "dot": Operator(expand_for_program=lambda a, b: (a * b).sum(0, dtype=a.dtype)),
+    # Torch's decompositions lead from these to the rows above.
+    **_rows(
+        "celu elu glu hardshrink hardsigmoid hardswish leaky_relu mish softshrink threshold "
+        "_prelu_kernel _prelu_kernel_backward deg2rad rad2deg fmax fmin frac heaviside isinf "
+        "isneginf isposinf ldexp logaddexp logaddexp2 logit nan_to_num sinc special_entr "
+        "special_xlog1py xlogy addr aminmax count_nonzero dist nansum norm renorm std_mean vdot "
+        "native_batch_norm _native_batch_norm_legit native_batch_norm_backward native_group_norm "
+        "native_group_norm_backward binary_cross_entropy binary_cross_entropy_backward "
+        "binary_cross_entropy_with_logits huber_loss huber_loss_backward mse_loss "
+        "mse_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss block_diag "
+        "channel_shuffle pixel_shuffle pixel_unshuffle rot90",
+        Operator(decomposes=True),
+    ),
+    **_rows(
+        "elu_backward gelu_backward glu_backward hardsigmoid_backward hardswish_backward "
+        "hardtanh_backward leaky_relu_backward logit_backward mish_backward "
+        "native_dropout_backward diag_embed tril triu",
+        Operator(decomposes=True, linear=_FIRST),
+    ),
+    **_rows(
+        "trace _weight_norm_interface alias_copy diagonal_copy expand_copy narrow_copy "
+        "permute_copy squeeze_copy t_copy transpose_copy unsqueeze_copy view_copy",
+        Operator(decomposes=True, many_steps=False),
+    ),
+    # Torch runs these, for many steps at once.
+    "embedding": Operator(fixed_for_many_steps=(0,)),
+    **_rows(
+        "index gather scatter scatter_add index_add topk sort cumprod convolution "
+        "max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d reflection_pad1d reflection_pad2d "
+        "replication_pad1d replication_pad2d _fft_r2c _fft_c2r _fft_c2c lgamma digamma",
+        Operator(),
+    ),
+    **_rows(
+        "index_select convolution_backward max_pool2d_with_indices_backward avg_pool2d_backward "
+        "_adaptive_avg_pool2d_backward embedding_dense_backward",
+        Operator(linear=_FIRST),
+    ),
+    "_weight_norm_interface_backward": Operator(linear=_FIRST, many_steps=False),
+    # Random operators.
+    **{
+        method: Operator(draw=noise.filling(method), many_steps=False)
+        for method in "bernoulli_ uniform_ normal_ exponential_ cauchy_ log_normal_ random_".split()  # noqa: SIM905
+    },
+    **_rows("rand rand_like", Operator(draw=noise.making("uniform_"), many_steps=False)),
+    **_rows("randn randn_like", Operator(draw=noise.making("normal_"), many_steps=False)),
+    "native_dropout": Operator(draw=noise.dropout, many_steps=False),
+    "bernoulli": Operator(draw=noise.bernoulli, many_steps=False),
+    "normal": Operator(draw=noise.normal, many_steps=False),
 }
+AS_WRITTEN = Operator(many_steps=False)
+
+
+@functools.lru_cache(maxsize=4096)
+def name_of(op: Any) -> str:
+    """An operator from outside ATen keeps its namespace, so it can never match a row."""
+    if op is operator.getitem:
+        return "getitem"
+    return op if isinstance(op, str) else str(op).removeprefix("aten.").rsplit(".", 1)[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def row_of(op: Any) -> Operator:
+    with_overload = str(op).removeprefix("aten.")
+    return OPERATORS.get(with_overload) or OPERATORS.get(name_of(op), AS_WRITTEN)
+
+
+def is_random(op: Any) -> bool:
+    """Torch's tag answers for the operators that have no row too."""
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+def is_impure(op: Any) -> bool:
+    """Whether two calls on equal arguments may differ. Nothing is known of a user's operator."""
+    return is_random(op) or getattr(op, "namespace", "aten") != "aten"
+
+
+def from_draws(op: Any, args: Any, kwargs: Any, draw: noise.Drawer) -> Any:
+    """The result of a random operator, made of plain draws, or else NotImplemented."""
+    rule, options = row_of(op).draw, dict(kwargs)
+    if rule is None or options.pop("generator", None) is not None:
+        return NotImplemented
+    return rule(draw, *args, **options)

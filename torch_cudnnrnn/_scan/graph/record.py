@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,15 @@ from torch import Tensor
 
 from ..._core import private
 from ..errors import NotNativeError
-from ..python_loop import FlatStep, Tensors
-from .nodes import Node
+from ..trees import FlatStep, Tensors
+from .gradients import gradients, graph_behind, undisturbed
+from .nodes import Node, ancestors, launches
 from .noise import Draw
-from .simplify import TidyTracer
+from .simplify import Simplifier
 from .tracer import RawTracer
 
-# Makes the step from the tensors that it closes over, and a function to call with the user's line
-# and the result after each operation.
+# It makes the step from the fixed tensors and a listener. The step tells the listener the user's
+# line before each operation, and the line and the result after it.
 StepMaker = Callable[[Tensors, Callable[[str, Any], None]], FlatStep]
 
 
@@ -36,14 +37,11 @@ class Recording:
     gradients: dict[int, Node]  # by input
     reach: list[set[int]]  # the inputs that each output's gradient reaches
     read: list[int]  # the inputs whose number the graph holds
-    operations: list[Node]  # as the loop runs them, forward and backward
+    loop_launches: int  # of one step of the plain loop, forward and backward
 
-
-def undisturbed() -> Any:
-    """Keeps a trial step from the caller's checkpoint, whose hooks count what autograd saves."""
-    if not private.has_saved_tensor_hooks():
-        return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach(), lambda t: t)
+    def nodes(self) -> list[Node]:
+        given = [*self.inputs, *self.cotangents.values(), *self.draws]
+        return ancestors([*given, *self.outputs, *self.random, *self.gradients.values()])
 
 
 def record(
@@ -52,7 +50,7 @@ def record(
     xs: Tensors,
     fixed: Tensors,
     needs: Sequence[bool],
-    native: bool,
+    for_program: bool,
 ) -> Recording:
     """`needs` says which inputs need a gradient. If any does, every state might."""
     differentiate = any(needs)
@@ -63,18 +61,21 @@ def record(
         for i, tensor in enumerate(tensors):
             as_state = differentiate and i < len(states) and tensor.is_floating_point()
             tensor.requires_grad_(needs[i] or as_state)
-        with torch.set_grad_enabled(differentiate):
-            tracer, recording = _trace(make_step, tensors, len(states), len(states) + len(xs))
+        tracer, varying = RawTracer(), len(states) + len(xs)
+        with (
+            torch.set_grad_enabled(differentiate),
+            contextlib.closing(_LineKeeper(tracer)) as lines,
+        ):
+            recording = _trace(tracer, lines, make_step, tensors, len(states), varying)
         with torch.no_grad(), private.no_autocast():
-            return _tidy(tracer, recording, native)
+            return _simplified(tracer, recording, for_program)
 
 
 def _trace(
-    make_step: StepMaker, tensors: list[Tensor], states: int, varying: int
-) -> tuple[RawTracer, Recording]:
-    tracer = RawTracer()
+    tracer: RawTracer, lines: Any, make_step: StepMaker, tensors: Tensors, states: int, varying: int
+) -> Recording:
     inputs = [tracer.add_input("input", t, i < varying) for i, t in enumerate(tensors)]
-    step = make_step(tensors[varying:], _LineKeeper(tracer))
+    step = make_step(tensors[varying:], lines)
     with tracer:
         new, ys = step(tensors[:states], tensors[states:varying])
         outputs = [*map(_as_state, new, tensors), *ys]
@@ -90,15 +91,12 @@ def _trace(
     found: Sequence[Tensor | None] = ()
     if cotangents:
         with tracer, private.no_autocast():
-            found = torch.autograd.grad(
-                [outputs[i] for i in cotangents],
-                [*wanted.values()],
-                [*cotangents.values()],
-                allow_unused=True,
+            found = gradients(
+                [outputs[i] for i in cotangents], [*wanted.values()], [*cotangents.values()]
             )
     if tracer.random != random:
         raise NotNativeError("its gradient draws random numbers", tracer.line)
-    return tracer, Recording(
+    return Recording(
         inputs,
         [tracer.node_of(output) for output in outputs],
         states,
@@ -109,7 +107,7 @@ def _trace(
         {i: tracer.node_of(g) for i, g in zip(wanted, found, strict=False) if g is not None},
         reach,
         [inputs.index(node) for node in tracer.read],
-        tracer.nodes,
+        sum(map(launches, tracer.nodes)),
     )
 
 
@@ -125,42 +123,39 @@ class _LineKeeper:
     def __init__(self, tracer: RawTracer) -> None:
         self._tracer = tracer
         self._seen: set[Any] = set()
+        self._hooks: list[Any] = []
 
     def __call__(self, line: str, result: Any) -> None:
         self._tracer.line = line
         results = result if isinstance(result, (tuple, list)) else [result]
-        for node in _graph_behind([getattr(r, "grad_fn", None) for r in results], self._seen):
-            node.register_prehook(functools.partial(self._enter_gradient, line))
+        for node in graph_behind([getattr(r, "grad_fn", None) for r in results], self._seen):
+            self._hooks.append(node.register_prehook(functools.partial(self._enter_gradient, line)))
+
+    def close(self) -> None:
+        """A hook makes a cycle through C++, which would keep the weights' copies for ever."""
+        for hook in self._hooks:
+            hook.remove()
 
     def _enter_gradient(self, line: str, grads: Any) -> None:
         self._tracer.line = line
 
 
-def _graph_behind(stack: list[Any], seen: set[Any]) -> Iterator[Any]:
-    while stack:
-        node = stack.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            stack += [earlier for earlier, _ in node.next_functions]
-            yield node
-
-
 def _reached(output: Tensor, inputs: dict[int, Tensor]) -> set[int]:
-    nodes = _graph_behind([output.grad_fn], set())
+    nodes = graph_behind([output.grad_fn], set())
     found = {id(output), *[id(node.variable) for node in nodes if hasattr(node, "variable")]}
     return {i for i, tensor in inputs.items() if id(tensor) in found}
 
 
-def _tidy(raw: RawTracer, recording: Recording, native: bool) -> Recording:
-    tracer = TidyTracer(native)
+def _simplified(raw: RawTracer, recording: Recording, for_program: bool) -> Recording:
+    tracer = Simplifier(for_program)
     given = [node for node in raw.values if isinstance(node.op, str)]
     wanted = [*recording.outputs, *recording.gradients.values()]
 
     def replay(*tensors: Tensor) -> list[Tensor]:
         values = dict(zip(given, tensors, strict=True))
         for node in raw.nodes:
-            tracer.line = node.line
-            values[node] = node.evaluate(values.__getitem__)
+            tracer.line, tracer.replayed = node.line, node
+            values[node] = node.call(values.__getitem__)
             if node in recording.random:  # before the step can write to it
                 drawn[node] = tracer.nodes[-1]
         return [values[node] for node in wanted]
@@ -169,8 +164,8 @@ def _tidy(raw: RawTracer, recording: Recording, native: bool) -> Recording:
     tensors = [tracer.bind(node, raw.values[node].detach()) for node in given]
     with tracer:
         results = (torch.func.functionalize(replay) if raw.writes else replay)(*tensors)
-    tidied = dict(zip(wanted, map(tracer.node_of, results), strict=True))
-    recording.outputs = [tidied[node] for node in recording.outputs]
+    simpler = dict(zip(wanted, map(tracer.node_of, results), strict=True))
+    recording.outputs = [simpler[node] for node in recording.outputs]
     recording.random = [drawn[node] for node in recording.random]
-    recording.gradients = {i: tidied[node] for i, node in recording.gradients.items()}
+    recording.gradients = {i: simpler[node] for i, node in recording.gradients.items()}
     return recording

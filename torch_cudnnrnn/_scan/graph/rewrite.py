@@ -83,8 +83,8 @@ def split_parted_results(
 def without_cotangents(
     roots: Sequence[Node], cotangents: Collection[Node], absent: Collection[Node]
 ) -> Rewritten:
-    """Drops what only the absent ones feed. Autograd would not run it, and zeros could meet an
-    infinite derivative there."""
+    """Drops what only the absent cotangents feed. Autograd would not run it, and zeros could meet
+    an infinite derivative there."""
     nodes = ancestors(roots)
     alive = descendants(nodes, [node for node in cotangents if node not in absent])
     dead = descendants(nodes, absent) - alive

@@ -1,5 +1,6 @@
 """Writes down the ATen operations that run on real tensors."""
 
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.private import for_scan, storage_identity, written_arguments
+from ..._core.private import DispatchMode, storage_identity, written_arguments
 from ..errors import CHANGES_OUTSIDE, NotNativeError
-from .nodes import Node, aten, is_random, map_nodes, name_of
-from .noise import Draw, forked_generator, from_draws
+from .nodes import Node, aten, flattened, map_nodes
+from .noise import Draw, forked_generator
+from .operators import AS_WRITTEN, from_draws, is_impure, is_random, name_of, row_of
+
+
+def strides_of(args: Any, kwargs: Any) -> list[Any]:
+    given = flattened((args, tuple(kwargs.values())))
+    return [item.stride() for item in given if isinstance(item, Tensor)]
 
 
 def _place(tensor: Tensor) -> Any:
@@ -21,12 +28,12 @@ def _place(tensor: Tensor) -> Any:
     return storage_identity(tensor), layout
 
 
-class Tracer(for_scan("TorchDispatchMode")):  # type: ignore[misc,valid-type]
+class Tracer(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.line = ""
         self.nodes: list[Node] = []
-        # Also keeps the tensors alive, so that no place is used twice.
+        # This also keeps the tensors alive, so that no place is used twice.
         self.values: dict[Node, Any] = {}
         self._by_place: dict[Any, Node] = {}
 
@@ -40,8 +47,7 @@ class Tracer(for_scan("TorchDispatchMode")):  # type: ignore[misc,valid-type]
         if (node := self._by_place.get(_place(tensor))) is None:
             if tensor.requires_grad:
                 raise NotNativeError("it uses a tensor that Dynamo did not report", self.line)
-            node = Node("constant", like=tensor)
-            node.args = (tensor,)
+            node = Node("constant", (tensor,), like=tensor)
             self.bind(node, tensor)
         return node
 
@@ -49,11 +55,11 @@ class Tracer(for_scan("TorchDispatchMode")):  # type: ignore[misc,valid-type]
         named = {key: map_nodes(value, self.node_of, Tensor) for key, value in kwargs.items()}
         return map_nodes(args, self.node_of, Tensor), named
 
-    def note(self, op: Any, args: Any, kwargs: Any, result: Any) -> Node:
-        """Takes arguments that are nodes already."""
+    def note(self, op: Any, args: Any, kwargs: Any, result: Any, strides: Any = ()) -> Node:
+        """Adds a node for an operation. The tensors among its arguments must be nodes already."""
         single = isinstance(result, Tensor)
         like = result if single else None
-        node = Node(op, args, kwargs, like=like, varying=is_random(op), line=self.line)
+        node = Node(op, args, kwargs, like=like, line=self.line, strides=strides)
         self.nodes.append(node)
         self.bind(node, result)
         for index, item in enumerate(() if single or result is None else result):
@@ -92,14 +98,16 @@ class RawTracer(Tracer):
         if is_random(op):
             return self._random(op, args, kwargs)
         given = self.as_nodes(args, kwargs)
-        result = op(*args, **kwargs)
+        strides = strides_of(args, kwargs) if row_of(op) is AS_WRITTEN else ()
+        with forked_generator(args) if is_impure(op) else contextlib.nullcontext():
+            result = op(*args, **kwargs)
         if torch.Tag.inplace_view in op.tags:
             op = _out_of_place(op, self.line)
         if not isinstance(result, (Tensor, tuple, list)):
             if result is None:  # a check, which must hold at every step
                 raise NotNativeError(f"{name_of(op)} has no result but its effect", self.line)
             return result
-        self.note(op, *given, result)
+        self.note(op, *given, result, strides)
         return result
 
     def _check(self, op: Any, args: Any, kwargs: Any) -> None:
@@ -135,7 +143,7 @@ class RawTracer(Tracer):
             result = op(*args, **kwargs)
         if not isinstance(result, Tensor) or written_arguments(op, args, kwargs):
             raise NotNativeError(f"{name_of(op)} draws random numbers of its own", self.line)
-        self.random.append(self.note(op, *given, result))
+        self.random.append(self.note(op, *given, result, strides_of(args, kwargs)))
         return result
 
     def _draw(self, draw: Draw) -> Tensor:

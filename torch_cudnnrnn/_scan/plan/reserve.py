@@ -1,17 +1,14 @@
 """Chooses the values that forward keeps for backward."""
 
-import functools
 from collections.abc import Collection, Sequence
 
-from ..graph.nodes import VIEWS, Node, ancestors
+from ..graph.nodes import Node, ancestors
+from ..graph.operators import Bits
+from ..sizes import typical
 
-# They give the same bits in the interpreter and in torch.
-_EXACT = VIEWS | {
-    *["add", "sub", "rsub", "mul", "div", "neg", "abs", "relu", "clamp", "maximum", "minimum"],
-    *["lt", "le", "gt", "ge", "eq", "ne", "where", "masked_fill", "bitwise_not", "logical_not"],
-    *["cat", "stack", "clone", "_to_copy"],
-}
-_ROUNDED = frozenset(["sigmoid", "tanh"])
+
+def _size(nodes: Collection[Node]) -> int:
+    return sum(typical(node.numel) for node in nodes if node.varying)
 
 
 def choose_reserve(
@@ -19,29 +16,26 @@ def choose_reserve(
 ) -> list[Node]:
     """What autograd would keep; if `thrifty`, less what a few cheap operations bring back."""
     computed = set(ancestors(forward_roots))
-    everything = ancestors(gradients)
-    computed |= {n for n in everything if n.name == "getitem" and n.args[0] in computed}
+    computed |= {node for node in ancestors(gradients) if node.source in computed}
     backward = ancestors(gradients, computed)
     needed = {node for node in backward if node in computed}
-    cheap = _EXACT if thrifty else VIEWS
-    # The gradient of a maximum looks for the element that equals it.
-    if thrifty and not any(node.name == "eq" for node in backward):
-        cheap |= _ROUNDED
+    # The gradient of a maximum looks for the element that equals it, so it needs the same bits.
+    allowed = {Bits.SAME} if any(node.name == "eq" for node in backward) else set(Bits)
 
-    def size(nodes: Collection[Node]) -> int:
-        return sum(node.numel for node in nodes if node.varying)
+    def can_come_again(node: Node) -> bool:
+        if node.row.view:
+            return True
+        is_cheap = node.row.cheap in allowed and node.kwargs.get("alpha", 1) == 1
+        return thrifty and node.varying and is_cheap
 
-    @functools.cache
-    def in_place_of(node: Node) -> frozenset[Node]:
-        """What to keep instead of it, beside what is needed anyway."""
-        itself = frozenset([node])
+    # For each node, what to keep in its place, beside what is needed anyway.
+    kept: dict[Node, frozenset[Node]] = {}
+    for node in ancestors(needed):
+        kept[node] = frozenset([node])
         if node in free or node.name in ("full", "constant"):
-            return frozenset()
-        if node.name not in (cheap if node.varying else VIEWS) or node.kwargs.get("alpha", 1) != 1:
-            return itself
-        others = frozenset().union(*[in_place_of(n) for n in node.inputs if n not in needed])
-        smaller = size(others) < size(itself) + (node.name in VIEWS)
-        return others if smaller else itself
-
-    kept = frozenset().union(*map(in_place_of, sorted(needed, key=lambda node: node.order)))
-    return sorted(kept, key=lambda node: node.order)
+            kept[node] = frozenset()
+        elif can_come_again(node):
+            others = frozenset().union(*[kept[used] for used in node.inputs if used not in needed])
+            if _size(others) < _size([node]) + node.row.view:
+                kept[node] = others
+    return sorted(frozenset().union(*[kept[node] for node in needed]), key=lambda n: n.order)

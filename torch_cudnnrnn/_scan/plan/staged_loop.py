@@ -1,62 +1,142 @@
-"""A loop, staged and ready to run."""
+"""A loop, staged and ready to run.
 
-from collections.abc import Mapping
+Torch's stages take a block of steps at a time, so that only what is returned or kept for backward
+grows with the length.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..graph.loop import Loop, stage
+from ..graph.loop import Loop
 from ..graph.nodes import Node
-from ..targets.in_torch import AllSteps, TorchLoop, Values, evaluate, over_steps
-from ..targets.placement import NativeLoop
+from ..sizes import Sizes, resolved
+from ..targets.in_torch import OffCycle, evaluate, inputs_of, over_steps
+from ..targets.target import InnerLoop, Values
+from .stages import stages_around
 from .totals import add_up
 
-# An operation that we cannot sum as it goes holds its result for this many elements at most.
-_MOST_ELEMENTS_AT_ONCE = 1 << 24
+_ALL_STEPS = 1 << 62
+# Random operators take turns block by block, so with one of torch's every block has this length.
+_STEPS_AMONG_RANDOM_OPERATORS = 8
+
+
+def _bytes(nodes: Iterable[Node]) -> Any:
+    tensors = [node for node in nodes if node.shape is not None and not node.row.view]
+    return sum(node.numel * node.dtype.itemsize for node in tensors)
+
+
+def _steps_within(budget: int, step_bytes: int) -> int:
+    """It is a power of two, so that the shorter of two such lengths divides the longer."""
+    return 1 << (max(1, budget // step_bytes).bit_length() - 1) if step_bytes else _ALL_STEPS
 
 
 class StagedLoop:
-    def __init__(self, loop: Loop, axes: Mapping[Node, Any] | None) -> None:
-        """`axes` says where given streams have their batch. With None, all runs in torch."""
-        self.loop = loop
-        self.inner = TorchLoop(loop) if axes is None else NativeLoop(loop, axes)
-        self.stages = stages = stage(loop, self.inner.inputs, self.inner.outputs)
-        self._summed = [used for total in stages.totals for used in total.inputs]
-        self._after = AllSteps(stages.after, {*loop.streams, *self._summed})
-        wanted = {*loop.streams, *self._summed, *self.inner.inputs, *self._after.inputs}
-        self._before = AllSteps(stages.before, wanted)
-        largest = max([node.numel for node in stages.after if node in self._summed], default=1)
-        self._most_steps = max(1, _MOST_ELEMENTS_AT_ONCE // max(largest, 1))
+    def __init__(self, loop: Loop, target: type[InnerLoop], axes: Mapping[Node, Any]) -> None:
+        self.loop, self.inner = loop, target(loop, axes)
+        self.stages = stages = stages_around(loop, self.inner.inputs, self.inner.outputs)
+        wanted = {*loop.streams, *inputs_of(stages.totals)}
+        self._after = OffCycle(stages.after, wanted)
+        self._before = OffCycle(
+            stages.before, {*wanted, *self.inner.inputs, *inputs_of(stages.after)}
+        )
 
-    def run(self, values: Values, states: dict[Node, Tensor], steps: int, reverse: bool) -> None:
-        """Adds to `values`, and replaces the `states` by the final ones."""
-        stages = self.stages
-        evaluate(stages.once, values)
-        if stages.before:
-            self._before.run(values, steps)
-        self.inner.run(values, states, steps, reverse)
-        if steps > self._most_steps:
-            self._finish_in_pieces(values, steps)
-        elif stages.after or stages.totals:
-            self._finish(values, steps)
-        evaluate(stages.final, values)
+        in_torch = [*stages.before, *stages.after]
+        made = [*in_torch, *loop.draws, *[node for node in self.inner.outputs if node.varying]]
+        self._streams = [node for node in made if node in loop.streams]
+        self._totals = [*stages.totals, *[n for n in self.inner.outputs if not n.varying]]
+        self._temporary_bytes = _bytes(node for node in made if node not in loop.streams)
+        self._weight_bytes = _bytes(node for node in self.inner.inputs if not node.varying)
+        self._noise_bytes = _bytes(loop.draws)
+        self._has_random_operators = any(node.is_random for node in in_torch)
 
-    def _finish(self, values: Values, steps: int) -> None:
-        self._after.run(values, steps)
+    def _lengths(self, sizes: Sizes) -> tuple[int, int]:
+        """The steps in a block, and those for which noise is drawn at once.
+
+        A checkpoint runs forward without gradients and then with them, on two different plans. They
+        must draw the same numbers, so the order of the draws depends on the noise alone.
+        """
+        if self._has_random_operators:
+            return _STEPS_AMONG_RANDOM_OPERATORS, _STEPS_AMONG_RANDOM_OPERATORS
+        budget = self.inner.block_bytes
+        drawn = _steps_within(2 * budget, resolved(self._noise_bytes, sizes))
+        # Each block reads the weights again, which must not cost more than its own work.
+        budget = max(budget, 2 * resolved(self._weight_bytes, sizes))
+        return min(drawn, _steps_within(budget, resolved(self._temporary_bytes, sizes))), drawn
+
+    def run(
+        self,
+        values: Values,
+        states: dict[Node, Tensor],
+        steps: int,
+        reverse: bool,
+        sizes: Sizes,
+        unwanted: Collection[Node] = (),
+    ) -> None:
+        """Adds the streams and results to `values`, and replaces the `states` by the last ones."""
+        evaluate(self.stages.once, values, sizes)
+        block, drawn = self._lengths(sizes)
+        if steps <= block:
+            values |= self._draw(steps, sizes)
+            self._run_block(values, states, steps, reverse, sizes)
+        else:
+            streams = [node for node in self._streams if node not in unwanted]
+            values |= self._in_blocks(values, states, streams, steps, block, drawn, reverse, sizes)
+        evaluate(self.stages.final, values, sizes)
+
+    def _draw(self, steps: int, sizes: Sizes) -> Values:
+        return {node: draw.for_steps(steps, sizes) for node, draw in self.loop.draws.items()}
+
+    def _run_block(
+        self, values: Values, states: dict[Node, Tensor], steps: int, reverse: bool, sizes: Sizes
+    ) -> None:
+        self._before.run(values, steps, reverse, sizes)
+        self.inner.run(values, states, steps, reverse, sizes)
+        self._after.run(values, steps, reverse, sizes)
         for total in self.stages.totals:
-            values[total] = add_up(total, lambda node: over_steps(values, node, steps))
+            values[total] = add_up(total, lambda node: over_steps(values, node, steps), sizes)
 
-    def _finish_in_pieces(self, values: Values, steps: int) -> None:
-        streams: dict[Node, list[Tensor]] = {
-            n: [] for n in self.stages.after if n in self.loop.streams
+    def _in_blocks(
+        self,
+        values: Values,
+        states: dict[Node, Tensor],
+        streams: Collection[Node],
+        steps: int,
+        block: int,
+        drawn: int,
+        reverse: bool,
+        sizes: Sizes,
+    ) -> Values:
+        found = {
+            n: torch.empty((steps, *resolved(n.shape, sizes)), dtype=n.dtype, device=n.device)
+            for n in streams
         }
-        sums: Values = {}
-        for first in range(0, steps, self._most_steps):
-            span = slice(first, first + self._most_steps)
-            piece = {node: value[span] if node.varying else value for node, value in values.items()}
-            self._finish(piece, len(range(steps)[span]))
-            sums = {total: piece[total] + sums.get(total, 0) for total in self.stages.totals}
-            for node, parts in streams.items():
-                parts.append(piece[node])
-        values |= sums | {node: torch.cat(parts) for node, parts in streams.items()}
+        noise: Values = {}
+        for done in range(0, steps, block):
+            length = min(block, steps - done)
+            if done % drawn == 0:
+                noise = self._draw(min(drawn, steps - done), sizes)
+            piece = of_steps(values, done, length, reverse)
+            piece |= of_steps(noise, done % drawn, length, reverse)
+            self._run_block(piece, states, length, reverse, sizes)
+            for node in streams:
+                _steps_of(found[node], done, length, reverse).copy_(piece[node])
+            for node in self._totals:
+                # A sum in half precision would stop growing, or overflow on the way.
+                part = piece[node].to(torch.promote_types(node.dtype, torch.float32))
+                found[node] = found[node].add_(part) if done else part
+        return found | {node: found[node].to(node.dtype) for node in self._totals}
+
+
+def _steps_of(stream: Tensor, done: int, length: int, reverse: bool) -> Tensor:
+    return stream.narrow(0, len(stream) - done - length if reverse else done, length)
+
+
+def of_steps(values: Values, done: int, length: int, reverse: bool) -> Values:
+    """The values for the `length` steps that a loop takes after its first `done`."""
+    return {
+        node: _steps_of(value, done, length, reverse) if node.varying else value
+        for node, value in values.items()
+    }

@@ -4,49 +4,33 @@ A total is moved before every linear operation, so that those run once. What rem
 whose terms the loop adds up: sums over some dimensions, or products.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..graph.nodes import VIEWS, Node, aten, is_zero
-
-# Linear in their first argument, if nothing else varies.
-_LINEAR_IN_FIRST = VIEWS | {
-    *["neg", "clone", "div", "mean", "flip", "tril", "triu", "roll", "repeat", "index_select"],
-    *["_softmax_backward_data", "_log_softmax_backward_data", "cumsum", "diag_embed"],
-}
-_LINEAR_IN_EITHER = frozenset(["mul", "mm", "bmm"])
-# Linear in these arguments together, if each varies or is zero.
-_LINEAR_IN_ALL = {
-    "add": (0, 1),
-    "sub": (0, 1),
-    "where": (1, 2),
-    "masked_fill": (0, 2),
-    "slice_scatter": (0, 1),
-    "select_scatter": (0, 1),
-    "cat": (0,),
-    "stack": (0,),
-}
+from ..graph.nodes import Node, ancestors, aten, flattened, is_zero
+from ..sizes import Sizes, resolved
 
 
 def _is_linear(node: Node) -> bool:
-    if node.name == "getitem":
-        return _is_linear(node.args[0])
-    varying = [used for used in node.inputs if used.varying]
-    if node.is_random or any(node.dtype not in (used.dtype, None) for used in varying):
+    """Whether it is linear in all that varies. The other terms of a sum must then be zero."""
+    node = node.source
+    varying = [item for item in flattened((node.args, (*node.kwargs.values(),))) if _varies(item)]
+    if any(node.dtype not in (used.dtype, None) for used in varying):
         return False
-    if positions := _LINEAR_IN_ALL.get(node.name):
-        terms = node.args[0] if len(positions) == 1 else [node.args[i] for i in positions]
-        return all(used in terms for used in varying) and all(
-            term in varying or is_zero(term) for term in terms
-        )
-    times_used = sum(arg in varying for arg in node.args)
-    if times_used != 1 or len(varying) != 1 or node.kwargs.get("rounding_mode"):
-        return False
-    in_first = node.name in _LINEAR_IN_FIRST or node.name.endswith("_backward")
-    return node.name in _LINEAR_IN_EITHER or (in_first and node.args[0] is varying[0])
+    for positions in node.row.linear:
+        terms = flattened([node.args[i] for i in positions])
+        if sum(map(_varies, terms)) == len(varying) and all(
+            _varies(t) or is_zero(t) for t in terms
+        ):
+            return True
+    return False
+
+
+def _varies(argument: Any) -> bool:
+    return isinstance(argument, Node) and argument.varying
 
 
 def _total(kind: str, terms: tuple[Any, ...], like: Node) -> Node:
@@ -66,38 +50,44 @@ def _term(node: Node) -> tuple[str, Any]:
         return "embedding", node.args
     if node.name == "index_put" and node.args[3:] == (True,) and is_zero(node.args[0]):
         (index, *others), values = node.args[1:3]
-        if not others and values.shape == (*index.shape, *node.shape[1:]):
+        if (
+            not others
+            and index.dtype != torch.bool
+            and values.shape == (*index.shape, *node.shape[1:])
+        ):
             return "embedding", (values, index, node.shape[0], None, False)
     return "sum", (node, ())
 
 
-def total_maker(given: Container[Node]) -> Callable[[Node], Node]:
-    """Returns the function from a node to its sum over the steps."""
-    known: dict[Node, Node] = {}
-
-    def total(node: Node) -> Node:
-        if node not in known:
-            known[node] = make(node)
-        return known[node]
-
-    def make(node: Node) -> Node:
+def totals_of(roots: Sequence[Node], given: Container[Node]) -> dict[Node, Node]:
+    """Gives each root the node that is its sum over the steps."""
+    nodes, wanted, moved_through = ancestors(roots, given), set(roots), set()
+    for node in reversed(nodes):
+        if node not in wanted or node in given or not node.varying:
+            continue
+        # Autocast's gradients end in a cast to a wider dtype.
+        if _is_linear(node) or (node.name == "_to_copy" and _widens(node)):
+            moved_through.add(node)
+            wanted.update(used for used in node.inputs if used.varying)
+    totals: dict[Node, Node] = {}
+    for node in filter(wanted.__contains__, nodes):
         if is_zero(node):
-            return node
-        if node in given or not node.varying:
-            return _total("sum", ((node, ()),), node)
-        if node.name == "_to_copy" and _widens(node):  # as autocast's gradients do
-            return node.with_inputs(total)
-        if not _is_linear(node):
-            kind, term = _term(node)
-            return _total(kind, (term,), node)
-        moved = node.with_inputs(lambda used: total(used) if used.varying else used)
-        if moved.name == "add" and not moved.kwargs and len(moved.inputs) == 2:
-            a, b = moved.args
-            if a.op == b.op == "total" and (a.kwargs, a.shape) == (b.kwargs, b.shape):
-                return _total(a.kwargs["kind"], a.args + b.args, moved)
-        return moved
+            totals[node] = node
+        elif node in moved_through:
+            totals[node] = _joined(node.with_inputs(lambda n: totals[n] if n.varying else n))
+        else:
+            kind, term = ("sum", (node, ())) if node in given or not node.varying else _term(node)
+            totals[node] = _total(kind, (term,), node)
+    return totals
 
-    return total
+
+def _joined(node: Node) -> Node:
+    """The sum of two totals of one kind is one total with the terms of both."""
+    if node.name == "add" and not node.kwargs and len(node.inputs) == 2:
+        a, b = node.args
+        if a.op == b.op == "total" and (a.kwargs, a.shape) == (b.kwargs, b.shape):
+            return _total(a.kwargs["kind"], a.args + b.args, node)
+    return node
 
 
 def _widens(cast: Node) -> bool:
@@ -105,10 +95,12 @@ def _widens(cast: Node) -> bool:
     return narrow.is_floating_point and torch.promote_types(narrow, cast.dtype) == cast.dtype
 
 
-def add_up(node: Node, over_steps: Callable[[Node], Tensor]) -> Tensor:
-    """A total in torch. `over_steps` gives a node's values with time in front."""
-    parts = [_IN_TORCH[node.kwargs["kind"]](over_steps, *term) for term in node.args]
-    return sum(parts[1:], parts[0]).reshape(node.shape)
+def add_up(node: Node, over_steps: Callable[[Node], Tensor], sizes: Sizes) -> Tensor:
+    """Computes a total in torch. `over_steps` gives a node's values with time in front."""
+    parts = [
+        _IN_TORCH[node.kwargs["kind"]](over_steps, *term) for term in resolved(node.args, sizes)
+    ]
+    return sum(parts[1:], parts[0]).reshape(resolved(node.shape, sizes))
 
 
 def _sum(over_steps: Any, node: Node, dims: tuple[int, ...]) -> Tensor:

@@ -1,7 +1,6 @@
-"""ATen's elementwise operations, in terms of the interpreter's functions.
+"""Lowering rules for ATen's elementwise operators, in terms of the program's functions.
 
-A rule takes the operator's arguments, with values for its tensors. Those that are missing here
-take torch's own decomposition.
+A rule takes the operator's arguments, with values for its tensors.
 """
 
 import functools
@@ -9,48 +8,83 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .values import Value
+from .values import UnsupportedError, Value
 
 
-def call(function: str, *operands: Any) -> Value:
+def call(operation: str, *operands: Any) -> Value:
     builder = next(operand.builder for operand in operands if isinstance(operand, Value))
-    return builder.apply(function, *operands)
+    return builder.apply(operation, *operands)
 
 
-def _function(name: str) -> Callable[..., Value]:
-    return functools.partial(call, name)
+def function(operation: str) -> Callable[..., Value]:
+    return functools.partial(call, operation)
 
 
-where, exp, log, log1p = map(_function, ["where", "exp", "log", "log1p"])
-sigmoid, tanh, erf, sqrt = map(_function, ["sigmoid", "tanh", "erf", "sqrt"])
-absolute, floor, maximum, minimum = map(_function, ["abs", "floor", "maximum", "minimum"])
-equal, unequal = _function("eq"), _function("ne")
+where, exp, log, log1p = map(function, ["where", "exp", "log", "log1p"])
+sigmoid, erf, sqrt = map(function, ["sigmoid", "erf", "sqrt"])
+absolute, maximum, minimum = map(function, ["abs", "maximum", "minimum"])
+equal, unequal = function("eq"), function("ne")
 
 
-def _scaled(x: Any, factor: Any) -> Any:
+def scaled(x: Any, factor: Any) -> Any:
     return x if factor == 1 else x * factor
 
 
+def _is_real(*operands: Any) -> bool:
+    return any(isinstance(o, Value) and o.dtype.is_floating_point for o in operands)
+
+
+def rounding(rule: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    """Integers are whole already."""
+    return lambda x: rule(x) if _is_real(x) else x
+
+
 def truncated(x: Value) -> Value:
-    return call("copysign", floor(absolute(x)), x)
+    return call("copysign", call("floor", absolute(x)), x)
 
 
-def _remainder(a: Any, b: Any) -> Value:
-    rest = call("fmod", a, b)
-    return where(unequal(rest, 0) * unequal(rest < 0, b < 0), rest + b, rest)
+def sign(x: Value) -> Value:
+    return (x > 0).to(x.dtype) - (x < 0)
 
 
-def _floor_divide(a: Any, b: Any) -> Value:
-    """The rounded quotient could lie on the wrong side of a whole number."""
-    rest = call("fmod", a, b)
-    quotient = call("round", (a - rest) / b) - unequal(rest, 0) * unequal(rest < 0, b < 0)
-    return where(equal(b, 0) if isinstance(b, Value) else float(b == 0), a / b, quotient)
+def _checked_division(operation: str, a: Any, b: Any) -> Value:
+    """Torch raises when it divides integers by zero."""
+    if not _is_real(a, b):
+        if isinstance(b, Value):
+            b.builder.check(equal(b, 0), "an integer is divided by zero")
+        elif b == 0:
+            raise UnsupportedError("divides an integer by zero")
+    return call(operation, a, b)
 
 
-def _div(a: Any, b: Any, *, rounding_mode: str | None = None) -> Value:
+fmod = functools.partial(_checked_division, "fmod")
+
+
+def _differs_in_sign(rest: Value, divisor: Any) -> Value:
+    return unequal(rest, 0) & unequal(rest < 0, divisor < 0)
+
+
+def remainder(a: Any, b: Any) -> Value:
+    rest = fmod(a, b)
+    return where(_differs_in_sign(rest, b), rest + b, rest)
+
+
+def floor_divide(a: Any, b: Any) -> Value:
+    rest = fmod(a, b)
+    if not _is_real(a, b):
+        return a / b - _differs_in_sign(rest, b)
+    # The rounded quotient a / b could lie on the wrong side of a whole number.
+    found = call("round", (a - rest) / b) - _differs_in_sign(rest, b)
+    if isinstance(b, Value):
+        return where(equal(b, 0), a / b, found)
+    return a / b if b == 0 else found
+
+
+def rounded_divide(a: Any, b: Any, *, rounding_mode: str | None) -> Value:
     if rounding_mode == "floor":
-        return _floor_divide(a, b)
-    return truncated(a / b) if rounding_mode else a / b  # type: ignore[no-any-return]
+        return floor_divide(a, b)
+    found = _checked_division("div", a, b)
+    return rounding(truncated)(found) if rounding_mode else found
 
 
 _POWERS: dict[float, Callable[[Value], Value]] = {
@@ -66,103 +100,51 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
 
 
 def power(x: Any, exponent: Any) -> Value:
-    return _POWERS[exponent](x) if exponent in _POWERS else call("pow", x, exponent)
+    if exponent in _POWERS and (_is_real(x) or exponent > 0):
+        return _POWERS[exponent](x)
+    return call("pow", x, exponent)
 
 
-def _clamp(x: Value, min: Any = None, max: Any = None) -> Value:
+def clamp(x: Value, min: Any = None, max: Any = None) -> Value:
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 
 
-def _lerp(start: Value, end: Value, weight: Any) -> Value:
-    """From the nearer end, so that both are exact."""
-    if not isinstance(weight, Value):
-        return (
-            start + weight * (end - start)
-            if abs(weight) < 0.5
-            else end + (weight - 1) * (end - start)
-        )  # type: ignore[no-any-return]
-    far = absolute(weight) >= 0.5
-    return (weight - far) * (end - start) + where(far, end, start)
+def lerp(start: Value, end: Value, weight: Any) -> Value:
+    """It starts from the nearer end, so that both ends are exact."""
+    if isinstance(weight, Value):
+        far = absolute(weight) >= 0.5
+        return (weight - far) * (end - start) + where(far, end, start)
+    if abs(weight) < 0.5:
+        return start + weight * (end - start)
+    return end + (weight - 1) * (end - start)
 
 
-def _softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
-    scaled = _scaled(x, beta)
-    return where(scaled > threshold, x, _scaled(log1p(exp(scaled)), 1 / beta))
+def softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
+    inner = scaled(x, beta)
+    return where(inner > threshold, x, scaled(log1p(exp(inner)), 1 / beta))
 
 
-def _softplus_backward(grad: Value, x: Value, beta: float, threshold: float) -> Value:
-    scaled = _scaled(x, beta)
-    return where(scaled > threshold, grad, grad * sigmoid(scaled))
+def softplus_backward(grad: Value, x: Value, beta: float, threshold: float) -> Value:
+    inner = scaled(x, beta)
+    return where(inner > threshold, grad, grad * sigmoid(inner))
 
 
-def _gelu(x: Value, *, approximate: str = "none") -> Value:
+def gelu(x: Value, *, approximate: str = "none") -> Value:
     if approximate == "tanh":
         return x * sigmoid((x * x * 0.044715 + 1) * x * math.sqrt(8 / math.pi))
     return x * (erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
 
 
-def _silu_backward(grad: Value, x: Value) -> Value:
+def silu_backward(grad: Value, x: Value) -> Value:
     gate = sigmoid(x)
     return grad * gate * (x * (1 - gate) + 1)
 
 
-_AS_THEY_ARE = [
-    *["neg", "abs", "sqrt", "floor", "exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf"],
-    *["erfc", "sin", "cos", "tan", "asin", "acos", "atan", "asinh", "acosh", "mul", "maximum"],
-    *["minimum", "lt", "le", "eq", "ne", "fmod", "atan2", "copysign", "where"],
-    *["sigmoid_backward", "tanh_backward"],
-]
+def log_sigmoid(x: Value) -> tuple[Value, Value]:
+    """The second result only serves torch's own backward, which is never recorded."""
+    return minimum(x, 0) - log1p(exp(-absolute(x))), x
 
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{name: _function(name) for name in _AS_THEY_ARE},
-    "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
-    "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
-    "rsub": lambda a, b, alpha=1: b - _scaled(a, alpha),
-    "div": _div,
-    "floor_divide": _floor_divide,
-    "remainder": _remainder,
-    "addcmul": lambda x, a, b, *, value=1: x + _scaled(a, value) * b,
-    "addcdiv": lambda x, a, b, *, value=1: x + _scaled(a, value) / b,
-    "lerp": _lerp,
-    "pow": power,
-    "reciprocal": _POWERS[-1],
-    "rsqrt": _POWERS[-0.5],
-    "exp2": lambda x: call("pow", 2, x),
-    "log2": lambda x: log(x) / math.log(2),
-    "log10": lambda x: log(x) / math.log(10),
-    "sinh": lambda x: (call("expm1", x) - call("expm1", -x)) * 0.5,
-    "cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
-    "atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
-    "round": lambda x: call("round", x),
-    "ceil": lambda x: -floor(-x),
-    "trunc": truncated,
-    **dict.fromkeys(["sign", "sgn"], lambda x: (x > 0) - (x < 0)),
-    "signbit": lambda x: call("copysign", 1, x) < 0,
-    "gt": lambda a, b: a > b,
-    "ge": lambda a, b: a >= b,
-    "isnan": lambda x: unequal(x, x),
-    "logical_not": lambda x: equal(x, 0),
-    "logical_and": lambda a, b: unequal(a, 0) * unequal(b, 0),
-    "logical_or": lambda a, b: maximum(unequal(a, 0), unequal(b, 0)),
-    "logical_xor": lambda a, b: unequal(unequal(a, 0), unequal(b, 0)),
-    # Lowering lets only truth values reach these four.
-    "bitwise_not": lambda x: 1 - x,
-    "bitwise_and": _function("mul"),
-    "bitwise_or": maximum,
-    "bitwise_xor": unequal,
-    "masked_fill": lambda x, mask, value: where(mask, value, x),
-    "clamp": _clamp,
-    "clamp_min": maximum,
-    "clamp_max": minimum,
-    "hardtanh": lambda x, min_val=-1, max_val=1: _clamp(x, min_val, max_val),
-    "relu": lambda x: maximum(x, 0),
-    "threshold_backward": lambda grad, x, threshold: where(x <= threshold, 0, grad),
-    "silu": lambda x: x * sigmoid(x),
-    "silu_backward": _silu_backward,
-    "gelu": _gelu,
-    "softplus": _softplus,
-    "softplus_backward": _softplus_backward,
-    # Its second result only serves torch's own backward, which is never recorded.
-    "log_sigmoid_forward": lambda x: (minimum(x, 0) - log1p(exp(-absolute(x))), x),
-}
+
+def signbit(x: Value) -> Value:
+    return (call("copysign", 1, x) if _is_real(x) else x) < 0

@@ -1,112 +1,120 @@
-"""Buffers, strided views of them, and the instructions between those."""
+"""A program: the instructions for one row of the batch and one step, in three phases.
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+An instruction computes in its `dtype`, which is bool, int64, float32 or float64. It reads narrower
+operands of the same kind exactly, and a bool as the real number 0 or 1. Only `convert` can change
+a value to make it fit its buffer, and it rounds or wraps as torch does.
+
+| Operations | Meaning |
+|---|---|
+| `copy`, `convert`, `where` and the other functions | Elementwise |
+| `lt`, `le`, `eq`, `ne` | Elementwise, with a bool as the result |
+| `and`, `or`, `xor` | On truth values, or bitwise on integers |
+| `sum`, `prod`, `amax`, `amin` | Over the dimensions along which the result stands still |
+| `contract` | The sum, likewise, of the products of two operands |
+
+A sum or a contraction whose result is a total adds to it.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import torch
+
+from .views import Buffer, Role, View
+
 MOST_RANK = 6
-Shape = tuple[int, ...]
+COMPARISONS = frozenset(["lt", "le", "eq", "ne"])
+# No other operation is defined for integers. Their `div` and `fmod` round towards zero.
+FOR_INTEGERS = COMPARISONS | {
+    *["copy", "convert", "neg", "abs", "add", "sub", "mul", "div", "fmod", "maximum", "minimum"],
+    *["where", "and", "or", "xor", "sum", "prod", "amax", "amin", "contract"],
+}
 
 
-class Kind(IntEnum):
-    """As in csrc/cpu/scan/program.h. A new scratch buffer is a BLOCK."""
+class Constants(NamedTuple):
+    """Owns a fixed buffer of numbers that the program brings along."""
 
-    FIXED = 0
-    STREAM = 1
-    RESULT = 2
-    RESERVE = 3
-    ROW_TOTAL = 4
-    TOTAL = 5
-    MATRIX_TOTAL = 6
-    STEP = 7
-    BLOCK = 8
-    STATE = 9
-    NEXT_STATE = 10
+    numbers: list[Any]
 
 
-@dataclass(eq=False)
-class Buffer:
-    kind: Kind
-    shape: Shape  # of a step for the whole batch; for scratch, of one row
-    owner: Any = None  # says which tensor lies behind it
+class Positions(NamedTuple):
+    """Owns a fixed buffer that counts up from 0."""
 
-    @property
-    def width(self) -> int:
-        return math.prod(self.shape)
-
-    def whole(self) -> "View":
-        return View(self, 0, self.shape, dense_strides(self.shape))
+    length: int
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
-    """`order` lists the dimensions from the outermost to the innermost."""
-    strides, stride = [0] * len(shape), 1
-    for dim in reversed(range(len(shape)) if order is None else order):
-        strides[dim] = stride if shape[dim] > 1 else 0
-        stride *= shape[dim]
-    return tuple(strides)
+class Check(NamedTuple):
+    """Owns a total that must stay 0. Otherwise the run has met what only torch can answer."""
 
-
-def replaced(items: Shape, index: int, item: int) -> Shape:
-    return (*items[:index], item, *items[index + 1 :])
-
-
-class View(NamedTuple):
-    """A dimension of size 1 has the stride 0."""
-
-    buffer: Buffer
-    offset: int
-    shape: Shape
-    strides: Shape
-    row_stride: int = 0  # within a tensor; the rows of scratch lie side by side
-
-    def permute(self, order: Sequence[int]) -> "View":
-        shape, strides = (
-            tuple(items[dim] for dim in order) for items in (self.shape, self.strides)
-        )
-        return self._replace(shape=shape, strides=strides)
-
-    def expand(self, shape: Shape) -> "View":
-        return self._replace(
-            shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + self.strides
-        )
-
-    def narrow(self, dim: int, indices: range) -> "View":
-        stride = self.strides[dim]
-        return self._replace(
-            offset=self.offset + indices.start * stride,
-            shape=replaced(self.shape, dim, len(indices)),
-            strides=replaced(self.strides, dim, stride * indices.step if len(indices) > 1 else 0),
-        )
-
-    def reshape(self, shape: Shape) -> "View | None":
-        """None if it would take a copy."""
-        runs = [
-            [size, stride]
-            for size, stride in zip(self.shape, self.strides, strict=True)
-            if size > 1
-        ]
-        strides = [0] * len(shape)
-        for dim in reversed(range(len(shape))):
-            if (size := shape[dim]) == 1:
-                continue
-            while runs[-1][0] % size:
-                inner_size, inner_stride = runs.pop()
-                if not runs or runs[-1][1] != inner_size * inner_stride:
-                    return None
-                runs[-1] = [runs[-1][0] * inner_size, inner_stride]
-            strides[dim] = runs[-1][1]
-            runs[-1] = [runs[-1][0] // size, runs[-1][1] * size]
-            if runs[-1][0] == 1:
-                runs.pop()
-        return self._replace(shape=shape, strides=tuple(strides))
+    failure: str
 
 
 class Instruction(NamedTuple):
-    """Its views have one shape. The result stands still along the dimensions that are summed."""
+    """Its views have one shape."""
 
     operation: str
+    dtype: torch.dtype
     result: View
     inputs: tuple[View, ...]
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return self.result, *self.inputs
+
+    def with_views(self, change: Callable[[View], View]) -> "Instruction":
+        return self._replace(result=change(self.result), inputs=tuple(map(change, self.inputs)))
+
+
+class Phase(IntEnum):
+    """Only the cycle must go one step at a time."""
+
+    BEFORE = 0
+    CYCLE = 1
+    AFTER = 2
+
+
+class Program(NamedTuple):
+    batch: int
+    states: Mapping[Buffer, Buffer]  # the next state of each
+    instructions: list[Instruction]
+    phases: list[Phase]  # of each instruction, in ascending order
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """Each state comes directly before its next state."""
+        states = [buffer for pair in self.states.items() for buffer in pair]
+        used = [view.buffer for found in self.instructions for view in found.views]
+        return [*dict.fromkeys([*states, *used])]
+
+    def with_instructions(self, instructions: Sequence[Instruction]) -> "Program":
+        return scheduled(self.batch, self.states, instructions)
+
+
+def scheduled(
+    batch: int, states: Mapping[Buffer, Buffer], instructions: Sequence[Instruction]
+) -> Program:
+    """Drops the instructions that nothing needs, and sorts the others into phases."""
+    written = [i.result.buffer for i in instructions if i.result.buffer.role is not Role.SCRATCH]
+    live = _needed(instructions, written)
+    feeds_a_state = _needed(instructions, states.values())
+    stateful, phased = set(states), []
+    for index, instruction in enumerate(instructions):
+        on_cycle = any(view.buffer in stateful for view in instruction.inputs)
+        if on_cycle:
+            stateful.add(instruction.result.buffer)
+        if index in feeds_a_state:
+            phased.append((Phase.CYCLE if on_cycle else Phase.BEFORE, index))
+        elif index in live:
+            phased.append((Phase.AFTER, index))
+    phased.sort()
+    return Program(batch, states, [instructions[i] for _, i in phased], [p for p, _ in phased])
+
+
+def _needed(instructions: Sequence[Instruction], roots: Iterable[Buffer]) -> set[int]:
+    wanted, found = set(roots), set()
+    for index in reversed(range(len(instructions))):
+        if instructions[index].result.buffer in wanted:
+            found.add(index)
+            wanted.update(view.buffer for view in instructions[index].inputs)
+    return found

@@ -1,38 +1,53 @@
-"""ATen's views, and the operations that only move elements. A rule takes the operator's arguments.
+"""Lowering rules for ATen's views, and for the operators that only move elements.
 
-An empty tensor comes as None.
+A rule takes the operator's arguments, with values for its tensors and None for an empty one.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from .instructions import Shape, replaced
 from .values import Value
+from .views import Shape, Span, between, replaced
+
+_NO_END = 2**63 - 1
 
 
-def _indices(length: int, start: Any = None, end: Any = None, step: int = 1) -> range:
-    return range(length)[start:end:step]
+def _from_start(index: int, length: int) -> int:
+    return index + length if index < 0 else index
 
 
-def _expand(x: Value, shape: Shape, *, implicit: bool = False) -> Value:
+def _span(length: int, start: Any = None, end: Any = None, step: int = 1) -> Span:
+    first, stop = (
+        default if bound in (None, _NO_END) else min(max(_from_start(bound, length), 0), length)
+        for bound, default in ((start, 0 if start is None else length), (end, length))
+    )
+    return between(first, stop, step)
+
+
+def expand(x: Value, shape: Shape, *, implicit: bool = False) -> Value:
     own = (1,) * (len(shape) - len(x.shape)) + x.shape
-    return x.expand(tuple(old if new < 0 else new for old, new in zip(own, shape, strict=True)))
+    return x.expand(tuple(old if new == -1 else new for old, new in zip(own, shape, strict=True)))
 
 
-def _slice(x: Value, dim: int = 0, *bounds: Any) -> Value:
-    return x.narrow(dim % len(x.shape), _indices(x.shape[dim], *bounds))
+def slice_of(x: Value, dim: int = 0, *bounds: Any) -> Value:
+    return x.narrow(dim % len(x.shape), _span(x.shape[dim], *bounds))
 
 
-def _select(x: Value, dim: int, index: int) -> Value:
-    dim, index = dim % len(x.shape), index % x.shape[dim]
-    return x.narrow(dim, range(index, index + 1)).reshape(x.shape[:dim] + x.shape[dim + 1 :])
+def select(x: Value, dim: int, index: int) -> Value:
+    dim %= len(x.shape)
+    piece = x.narrow(dim, Span(_from_start(index, x.shape[dim]), 1))
+    return piece.reshape(x.shape[:dim] + x.shape[dim + 1 :])
 
 
-def _flip(x: Value, dims: Sequence[int]) -> Value:
+def diagonal(x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
+    return x.diagonal(offset, first % len(x.shape), second % len(x.shape))
+
+
+def flip(x: Value, dims: Sequence[int]) -> Value:
     for dim in dims if x.shape else ():
-        x = x.narrow(dim % len(x.shape), range(x.shape[dim])[::-1])
+        x = x.narrow(dim % len(x.shape), Span(x.shape[dim] - 1, x.shape[dim], -1))
     return x
 
 
@@ -41,83 +56,70 @@ def _unsqueezed(x: Value, dim: int) -> Value:
     return x.reshape((*x.shape[:dim], 1, *x.shape[dim:]))
 
 
-def _cat(given: Sequence[Value | None], dim: int = 0) -> Value:
+def cat(given: Sequence[Value | None], dim: int = 0) -> Value:
     pieces = [piece for piece in given if piece is not None]
     first, dim = pieces[0], dim % len(pieces[0].shape)
     if len(pieces) == 1:
         return first
     edges = [0, *itertools.accumulate(piece.shape[dim] for piece in pieces)]
-    places = [range(*pair) for pair in itertools.pairwise(edges)]
+    places = [between(*pair) for pair in itertools.pairwise(edges)]
     shape = replaced(first.shape, dim, edges[-1])
     return first.builder.assemble(shape, dim, list(zip(places, pieces, strict=True)))
 
 
-def _slice_scatter(x: Value, piece: Value | None, dim: int = 0, *bounds: Any) -> Value:
+def stack(pieces: Sequence[Value], dim: int = 0) -> Value:
+    return cat([_unsqueezed(piece, dim) for piece in pieces], dim)
+
+
+def slice_scatter(x: Value, piece: Value, dim: int = 0, *bounds: Any) -> Value:
     dim, length = dim % len(x.shape), x.shape[dim]
-    if piece is None or len(places := _indices(length, *bounds)) == length:
-        return x if piece is None else x.builder.aligned(x, piece)[1]  # type: ignore[no-any-return]
-    first, last = places[0], places[-1]
-    gaps = [range(first + i, last, places.step) for i in range(1, min(places.step, length))]
+    places = _span(length, *bounds)
+    if places.length == length:
+        return x.builder.aligned(x, piece)[1]
+    first, last = places.start, places.start + (places.length - 1) * places.step
+    gaps = [between(first + i, last, places.step) for i in range(1, min(places.step, length))]
     rest = [
         (kept, x.narrow(dim, kept))
-        for kept in (range(first), *gaps, range(last + 1, length))
-        if kept
+        for kept in (between(0, first), *gaps, between(last + 1, length))
+        if kept.length
     ]
     return x.builder.assemble(x.shape, dim, [(places, piece), *rest])
 
 
-def _select_scatter(x: Value, piece: Value, dim: int, index: int) -> Value:
-    index %= x.shape[dim]
-    return _slice_scatter(x, _unsqueezed(piece, dim), dim, index, index + 1)
+def select_scatter(x: Value, piece: Value, dim: int, index: int) -> Value:
+    index = _from_start(index, x.shape[dim])
+    return slice_scatter(x, _unsqueezed(piece, dim), dim, index, index + 1)
 
 
 def _filled(like: Value, shape: Shape, number: float = 0) -> Value:
-    return like.builder.constant([number]).expand(shape)
+    return like.builder.promoted(like, number)[1].expand(shape)
 
 
-def _pad(x: Value, amounts: Sequence[int], number: float = 0) -> Value:
+def slice_backward(grad: Value, shape: Shape, *place: Any) -> Value:
+    return slice_scatter(_filled(grad, shape), grad, *place)
+
+
+def select_backward(grad: Value, shape: Shape, *place: Any) -> Value:
+    return select_scatter(_filled(grad, shape), grad, *place)
+
+
+def pad(x: Value, amounts: Sequence[int], number: float = 0) -> Value:
     for back, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
         dim = len(x.shape) - 1 - back
-        x = x.narrow(dim, range(max(-before, 0), x.shape[dim] + min(after, 0)))
+        kept = between(max(-before, 0), x.shape[dim] + min(after, 0))
         edges = [
             _filled(x, replaced(x.shape, dim, n), number) if n > 0 else None
             for n in (before, after)
         ]
-        x = _cat([edges[0], x, edges[1]], dim)
+        x = cat([edges[0], x.narrow(dim, kept) if kept.length else None, edges[1]], dim)
     return x
 
 
-def _roll(x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+def roll(x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
     if not dims:
-        return _roll(x.reshape((math.prod(x.shape),)), shifts, [0]).reshape(x.shape)
+        return roll(x.reshape((math.prod(x.shape),)), shifts, [0]).reshape(x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
-        if cut := -shift % x.shape[dim]:
-            x = _cat([_slice(x, dim, cut), _slice(x, dim, 0, cut)], dim)
+        length = x.shape[dim]
+        if cut := -shift if -length < shift < length else -shift % length:
+            x = cat([slice_of(x, dim, cut), slice_of(x, dim, 0, cut)], dim)
     return x
-
-
-MOVEMENTS: dict[str, Callable[..., Any]] = {
-    "getitem": lambda results, index: results[index],
-    "clone": lambda x, memory_format=None: x,
-    "reshape": Value.reshape,
-    "permute": Value.permute,
-    "expand": _expand,
-    "slice": _slice,
-    "select": _select,
-    "diagonal": lambda x, offset=0, a=0, b=1: x.diagonal(
-        offset, a % len(x.shape), b % len(x.shape)
-    ),
-    "flip": _flip,
-    "cat": _cat,
-    "stack": lambda pieces, dim=0: _cat([_unsqueezed(piece, dim) for piece in pieces], dim),
-    "slice_scatter": _slice_scatter,
-    "select_scatter": _select_scatter,
-    "slice_backward": lambda grad, shape, *place: _slice_scatter(
-        _filled(grad, shape), grad, *place
-    ),
-    "select_backward": lambda grad, shape, *place: _select_scatter(
-        _filled(grad, shape), grad, *place
-    ),
-    "constant_pad_nd": _pad,
-    "roll": _roll,
-}

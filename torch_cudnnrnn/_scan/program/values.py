@@ -7,16 +7,16 @@ would need another row raises `UnsupportedError`, so whatever is built here may 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from .instructions import Shape, View, replaced
+import torch
 
-if TYPE_CHECKING:
-    from .builder import Builder
+from ..sizes import quotient
+from .views import Shape, Span, View, replaced
 
 
 class UnsupportedError(Exception):
-    """Its text follows an operation's name."""
+    """Its text completes a sentence that starts with an operator's name."""
 
 
 MIXES_ROWS = "mixes the sequences of the batch"
@@ -31,11 +31,12 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    builder: "Builder"
+    builder: Any  # the Builder that made it, which emits the operations on it
     view: View
+    dtype: torch.dtype  # of arithmetic on it; its buffer may be narrower
     shape: Shape  # for the whole batch
     axis: Axis | None
-    # A tensor from outside, which may be split along any axis. Its own is only a guess.
+    # A tensor from outside may be split along any axis, and its own axis is only a guess.
     whole: bool = False
 
     def split(self, axis: Axis | None) -> "Value":
@@ -48,7 +49,7 @@ class Value:
             return self
         view, batch = self.view, self.builder.batch
         stride, size = view.strides[axis.dim], view.shape[axis.dim] // batch
-        if not self.whole and (self.axis is not None or stride):
+        if not self.whole and (self.axis is not None or stride != 0):
             raise UnsupportedError(MIXES_ROWS)
         own_stride = 0 if size == 1 else stride * (batch if axis.inner == 1 else 1)
         view = view._replace(
@@ -56,7 +57,7 @@ class Value:
             strides=replaced(view.strides, axis.dim, own_stride),
             row_stride=stride * axis.inner,
         )
-        return Value(self.builder, view, self.shape, axis)
+        return Value(self.builder, view, self.dtype, self.shape, axis)
 
     def _leaving(self, *dims: int) -> Axis | None:
         """The axis, after an operation that must not touch it."""
@@ -77,18 +78,18 @@ class Value:
         view = self.view.expand(shape if self.whole else self.builder.row_shape(shape, axis))
         return replace(self, view=view, shape=shape, axis=axis)
 
-    def narrow(self, dim: int, indices: range) -> "Value":
-        if indices == range(self.shape[dim]):
+    def narrow(self, dim: int, span: Span) -> "Value":
+        if span.length == self.shape[dim] and (span.step == 1 or span.length == 1):
             return self
-        shape, axis = replaced(self.shape, dim, len(indices)), self._leaving(dim)
-        return replace(self, view=self.view.narrow(dim, indices), shape=shape, axis=axis)
+        shape, axis = replaced(self.shape, dim, span.length), self._leaving(dim)
+        return replace(self, view=self.view.narrow(dim, span), shape=shape, axis=axis)
 
     def diagonal(self, offset: int, first: int, second: int) -> "Value":
         self._leaving(first, second)
         rows, columns = max(-offset, 0), max(offset, 0)
         length = min(self.shape[first] - rows, self.shape[second] - columns)
-        square = self.narrow(first, range(rows, rows + length))
-        square = square.narrow(second, range(columns, columns + length))
+        square = self.narrow(first, Span(rows, length))
+        square = square.narrow(second, Span(columns, length))
         others = [dim for dim in range(len(self.shape)) if dim not in (first, second)]
         square = square.permute([*others, first, second])
         view = square.view
@@ -112,13 +113,13 @@ class Value:
             math.prod(self.shape[self.axis.dim + 1 :]) * self.axis.inner,
         )
         for dim, size in enumerate(shape):
-            inner, left_over = divmod(stride, math.prod(shape[dim + 1 :]))
-            if not left_over and size % batch == 0 and inner in (1, size // batch):
+            inner, own = quotient(stride, math.prod(shape[dim + 1 :])), quotient(size, batch)
+            if own is not None and inner in (1, own):
                 return Axis(dim, inner)
         return self._leaving(self.axis.dim)
 
-    def apply(self, operation: str, *others: Any) -> "Value":
-        return self.builder.apply(operation, self, *others)
+    def to(self, dtype: torch.dtype) -> "Value":
+        return self.builder.convert(self, dtype)
 
     def __add__(self, other: Any) -> "Value":
         return self.builder.apply("add", self, other)
@@ -139,6 +140,15 @@ class Value:
 
     def __rtruediv__(self, other: Any) -> "Value":
         return self.builder.apply("div", other, self)
+
+    def __and__(self, other: Any) -> "Value":
+        return self.builder.apply("and", self, other)
+
+    def __or__(self, other: Any) -> "Value":
+        return self.builder.apply("or", self, other)
+
+    def __xor__(self, other: Any) -> "Value":
+        return self.builder.apply("xor", self, other)
 
     def __neg__(self) -> "Value":
         return self.builder.apply("neg", self)

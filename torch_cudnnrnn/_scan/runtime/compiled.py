@@ -1,55 +1,31 @@
 """A scan inside a compiled graph.
 
-Dynamo traces the step as the body of `whole_scan`, which refuses side effects and lifts what the
-step closes over. The compiler then sees two opaque operators, which plan at their real sizes.
+Dynamo traces the step as the body of `whole_scan`. The compiler then sees two opaque operators,
+which plan at their real sizes. They name the step by its content, so whatever a cache has kept
+under that name is right for it.
 """
-
-from __future__ import annotations  # Dynamo cannot evaluate those of inner functions
 
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.compiler import is_dynamo_compiling
 
 from ..._core import private
 from ..._core.native import library, ops
-from ..capture.step_graph import StepGraph, enter, leave
+from ..capture.content_name import content_name
+from ..capture.step_graph import StepGraph
 from ..errors import CHANGES_OUTSIDE, NotNativeError
-from ..graph.record import undisturbed
-from ..masks import Masks, masked, with_masks
-from ..python_loop import Tensors, call_step, run_loop
-from ..trees import leaves, rebuild
-from .fallback import refusal, warn_once
-from .run_plan import autocast_as, autocast_of, is_watched, prepare, run_plan
+from ..graph.gradients import undisturbed
+from ..plan.setting import autocast_as, autocast_of
+from ..trees import FlatStep, Tensors
+from .flat_scan import Source, flat_scan
 
-
-def traced_scan(
-    step: Any,
-    init: Any,
-    xs: Any,
-    lengths: Tensor | None,
-    resets: Tensor | None,
-    reverse: bool,
-    strict: bool,
-    eagerly: Callable[..., Any] | None = None,
-) -> Any:
-    """The leaves of the final state, and the outputs."""
-    states, inputs = leaves("init", init), leaves("xs", xs)
-
-    def body() -> Any:
-        if eagerly is not None and not is_dynamo_compiling():  # the graph broke here
-            return eagerly(step, init, xs, lengths, resets, reverse, strict)
-        given = iter(enter(states, inputs, lengths, resets, reverse, strict))
-        new, y = call_step(step, init, rebuild(init, given), rebuild(xs, given))
-        results = leave(new, leaves("y", y), inputs[0])
-        return list(results[: len(new)]), rebuild(y, iter(results[len(new) :]))
-
-    return whole_scan(body)
+# This only finds a step. The compiled code owns it, and takes it along when it is dropped.
+_by_name: "weakref.WeakValueDictionary[str, StepGraph]" = weakref.WeakValueDictionary()
 
 
 class _WholeScan(private.for_scan("BaseHOP")):  # type: ignore[misc]
@@ -57,82 +33,80 @@ class _WholeScan(private.for_scan("BaseHOP")):  # type: ignore[misc]
     def __call__(self, body: Any, *given: Any) -> Any:
         if not isinstance(body, fx.GraphModule):
             return body()
-        if not hasattr(body, "step_graph"):
-            body.step_graph = StepGraph(body)  # type: ignore[assignment]
-        graph: Any = body.step_graph
+        if not hasattr(body, "named_step"):
+            name = content_name(body)
+            body.named_step = name, _by_name.get(name) or _by_name.setdefault(name, StepGraph(body))  # type: ignore[assignment]
+        name, graph = body.named_step  # type: ignore[misc]
         tensors = [operand for operand in given if isinstance(operand, Tensor)]
         if not any(map(private.for_scan("is_fake"), tensors)):
             return graph.in_returned_order(_run(graph, given))
-        kinds = tuple(map(_kind, given))
-        call = _Call(
-            graph, kinds, autocast_of(graph.arguments(given)[1][0]), torch.is_grad_enabled()
-        )
-        if call not in _calls:
-            _calls.append(call)
-        sizes = [operand for operand in given if _kind(operand) is int]
+        private.keep_with_compiled_code(graph)
+        autocast = autocast_of(graph.arguments(given)[1][0])
+        call = _Call(name, "".join(map(_kind, given)), autocast and autocast[1])
+        sizes = [operand for operand in given if _kind(operand) == "i"]
         tensors += [
             torch.scalar_tensor(operand, dtype=torch.float64, device="cpu")
             for operand in given
-            if _kind(operand) is float
+            if _kind(operand) == "f"
         ]
-        return graph.in_returned_order(_Opaque.apply(_calls.index(call), sizes, *tensors))
+        results = _Opaque.apply(call, torch.is_grad_enabled(), sizes, *tensors)
+        return graph.in_returned_order(results)
 
 
 whole_scan = _WholeScan("torch_cudnnrnn_scan")
 private.allow_aliased_operands(whole_scan.name())
 
 
+class _Compiled(Source):
+    def step_for_loop(self, problem: NotNativeError) -> FlatStep:
+        if CHANGES_OUTSIDE in str(problem):
+            raise RuntimeError(f"scan: under torch.compile this would be lost: {problem}")
+        return super().step_for_loop(problem)
+
+
 def _run(graph: StepGraph, given: Sequence[Any]) -> list[Tensor]:
-    states, xs, lengths, resets, reverse, strict = graph.arguments(given)
-    operands, masks = graph.operands(given), Masks(lengths is not None, resets is not None)
-    xs = with_masks(states, xs, lengths, resets, reverse)
     if graph.draws_in_python:
         raise RuntimeError("scan: under torch.compile, a step cannot draw from Python's random")
-    try:
-        if not is_watched([*states, *xs, *operands.tensors]):
-            setting, plan, inputs = prepare(graph, operands, states, xs, masks)
-            if plan:
-                return run_plan(setting, plan, inputs, reverse)
-    except NotNativeError as problem:
-        if CHANGES_OUTSIDE in str(problem):
-            raise RuntimeError(f"scan: under torch.compile this would be lost: {problem}") from None
-        if strict:
-            raise refusal(problem) from None
-        warn_once(graph, problem)
-    return run_loop(masked(graph.step(*operands), masks), states, xs, reverse)
+    return flat_scan(_Compiled(graph, graph.operands(given)), *graph.arguments(given))
+
+
+def _kind(operand: Any) -> str:
+    if isinstance(operand, Tensor):
+        return "t"
+    return "f" if isinstance(operand, (float, torch.SymFloat)) else "i"
 
 
 class _Call(NamedTuple):
-    graph: StepGraph
-    kinds: tuple[type, ...]  # floats travel as tensors, after the others
-    autocast: Any  # a compiled graph runs with it off
-    training: bool
+    """The arguments of `scan_forward` that say what it computes."""
+
+    step: str
+    kinds: str  # a letter for each operand; the floats travel as tensors, after the others
+    autocast: torch.dtype | None  # a compiled graph runs with autocast off
+
+    def graph(self) -> StepGraph:
+        if (graph := _by_name.get(self.step)) is None:
+            raise RuntimeError(
+                "scan: this graph has outlived the torch.compile call that traced its step. "
+                "To store a model with a scan, use torch.export."
+            )
+        return graph
 
     def operands(self, tensors: Tensors, sizes: Sequence[Any], fake: bool = False) -> list[Any]:
-        floats = (0.5 if fake else t.item() for t in tensors[self.kinds.count(Tensor) :])
-        given: dict[type, Any] = {Tensor: iter(tensors), int: iter(sizes), float: floats}
+        floats = (0.5 if fake else t.item() for t in tensors[self.kinds.count("t") :])
+        given: dict[str, Any] = {"t": iter(tensors), "i": iter(sizes), "f": floats}
         return [next(given[kind]) for kind in self.kinds]
 
-
-def _kind(operand: Any) -> type:
-    if isinstance(operand, Tensor):
-        return Tensor
-    return float if isinstance(operand, (float, torch.SymFloat)) else int
-
-
-_calls: list[_Call] = []
-# A graph needs the size of all that it saves, and a reserve's is known only with the plan. So the
-# graph saves a ticket, and the reserve lives as long as that does.
-_reserves: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
-_tickets = itertools.count()
+    def under_autocast(self, given: Sequence[Any]) -> Any:
+        device = self.graph().arguments(given)[1][0].device
+        return autocast_as(self.autocast and (device.type, self.autocast))  # type: ignore[arg-type]
 
 
 class _Opaque(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: int, sizes: Sequence[Any], *tensors: Tensor) -> Any:
-        needs = list(ctx.needs_input_grad[2:])
+    def forward(ctx: Any, call: _Call, training: bool, sizes: Any, *tensors: Tensor) -> Any:
+        needs = list(ctx.needs_input_grad[3:])
         *results, ticket = ops.scan_forward(
-            tensors[0], call, tensors, sizes, needs if _calls[call].training else []
+            tensors[0], tensors, sizes, needs if training else [], *call
         )
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(ticket, *itertools.compress(tensors, needs))
@@ -142,18 +116,14 @@ class _Opaque(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         ticket, *wanted = ctx.saved_tensors
         found = iter(ops.scan_backward(ticket, grads, wanted))
-        return None, None, *[next(found) if need else None for need in ctx.needs_input_grad[2:]]
+        return None, None, None, *[next(found) if n else None for n in ctx.needs_input_grad[3:]]
 
 
 def _forward(
-    first: Tensor, number: int, tensors: Tensors, sizes: Sequence[int], needs: Sequence[bool]
+    first: Tensor, tensors: Tensors, sizes: Sequence[int], needs: Sequence[bool], *named: Any
 ) -> list[Tensor]:
-    call, ticket = _calls[number], next(_tickets)
-    with (
-        private.as_outside_any_kernel(),
-        torch.set_grad_enabled(any(needs)),
-        autocast_as(call.autocast),
-    ):
+    call = _Call(*named)
+    with private.as_outside_any_kernel(), torch.set_grad_enabled(any(needs)):
         if any(needs):
             # The compiler may reuse the memory of whatever is not a parameter.
             own = [
@@ -161,20 +131,20 @@ def _forward(
                 for t in tensors
             ]
             tensors = [t.requires_grad_(need) for t, need in zip(own, needs, strict=True)]
-        with undisturbed():
-            results = _run(call.graph, call.operands(tensors, sizes))
-        stub = torch.tensor(ticket, device="cpu")
+        given = call.operands(tensors, sizes)
+        with undisturbed(), call.under_autocast(given):
+            results = _run(call.graph(), given)
+        # A graph needs the size of all that it saves, and a reserve's is known only with the plan.
+        # So the graph saves a ticket, whose storage carries the reserve.
+        ticket = torch.zeros((), dtype=torch.int64, device="cpu")
         if any(needs):
-            _reserves[ticket] = (
-                [_edge(result) for result in results],
-                list(itertools.compress(tensors, needs)),
-            )
-            weakref.finalize(stub.untyped_storage(), _reserves.pop, ticket)
-    count = len(call.graph.arguments(call.operands(tensors, sizes))[0])
+            reserve = [*map(_edge, results)], [*itertools.compress(tensors, needs)]
+            ticket.untyped_storage().scan_reserve = reserve  # type: ignore[attr-defined]
+    count = len(call.graph().arguments(given)[0])
     finals = [
         state.detach().clone(memory_format=torch.contiguous_format) for state in results[:count]
     ]
-    return [*finals, *[y.detach().contiguous() for y in results[count:]], stub]
+    return [*finals, *[y.detach().contiguous() for y in results[count:]], ticket]
 
 
 def _edge(result: Tensor) -> Any:
@@ -182,11 +152,11 @@ def _edge(result: Tensor) -> Any:
 
 
 def _backward(ticket: Tensor, grads: Sequence[Tensor | None], like: Tensors) -> list[Tensor]:
-    if (number := int(ticket)) not in _reserves:
+    if (reserve := getattr(ticket.untyped_storage(), "scan_reserve", None)) is None:
         raise RuntimeError(
             "scan: its reserve is gone. Under torch.compile, hooks must not copy saved tensors."
         )
-    edges, inputs = _reserves[number]
+    edges, inputs = reserve
     used = [(e, g) for e, g in zip(edges, grads, strict=True) if e is not None and g is not None]
     found: Any = [None] * len(inputs)
     if used:
@@ -202,12 +172,12 @@ def _backward(ticket: Tensor, grads: Sequence[Tensor | None], like: Tensors) -> 
 
 
 def _forward_shapes(
-    first: Tensor, number: int, tensors: Tensors, sizes: Sequence[Any], needs: Any
+    first: Tensor, tensors: Tensors, sizes: Sequence[Any], needs: Any, *named: Any
 ) -> list[Tensor]:
-    call = _calls[number]
+    call = _Call(*named)
     given = call.operands(tensors, sizes, fake=True)
-    with torch.no_grad(), autocast_as(call.autocast):
-        results = call.graph.stand_ins(given)
+    with torch.no_grad(), call.under_autocast(given):
+        results = call.graph().stand_ins(given)
     return [*results, torch.empty((), dtype=torch.int64, device="cpu")]
 
 

@@ -1,53 +1,46 @@
-"""A scan outside any compiler."""
+"""A scan of a user's step, outside any compiler."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..capture.dynamo import capture
+from ..._core import private
+from ..call import ScanCall
+from ..capture.explicit import ExplicitStep, Operands
 from ..errors import NotNativeError
-from ..masks import Masks, with_masks
-from ..python_loop import Tensors
-from ..trees import leaves, rebuild
-from .fallback import python_scan
-from .run_plan import are_plain, is_watched, prepare, run_plan
+from ..python_loop import Flattened, owner_of
+from ..trees import FlatStep, leaves, rebuild
+from .flat_scan import Source, flat_scan
+
+_LACKING = private.lacking_for_dynamo()
+if not _LACKING:
+    from ..capture.dynamo import capture
+
+
+class UsersStep(Source):
+    def __init__(self, call: ScanCall) -> None:
+        self._call, self.owner = call, owner_of(call.step)
+        self._flattened = self.real_step = Flattened(call.step, call.init, call.xs)
+
+    @property
+    def y(self) -> Any:
+        """Something with the structure of the step's output."""
+        return self._flattened.y
+
+    def capture(self, insist: bool) -> tuple[ExplicitStep, Operands]:
+        if _LACKING:
+            raise NotNativeError(f"this torch lacks {_LACKING}")
+        graph, operands, self._flattened.y = capture(*self._call[:3], insist)
+        return graph, operands
+
+    def step_for_loop(self, problem: NotNativeError) -> FlatStep:
+        self._flattened = Flattened(*self._call[:3])  # the check's steps must leave no trace
+        return self._flattened
 
 
 @torch.compiler.disable
-def eager_scan(
-    step: Any,
-    init: Any,
-    xs: Any,
-    lengths: Tensor | None,
-    resets: Tensor | None,
-    reverse: bool,
-    strict: bool,
-) -> Any:
-    """The leaves of the final state, and the outputs."""
-    states, masks = leaves("init", init), Masks(lengths is not None, resets is not None)
-    inputs = with_masks(states, leaves("xs", xs), lengths, resets, reverse)
-    problem = None
-    try:
-        if planned := find_plan(step, init, xs, states, inputs, masks, strict):
-            setting, plan, operands, y = planned
-            results = run_plan(setting, plan, operands, reverse)
-            return results[: len(states)], rebuild(y, iter(results[len(states) :]))
-    except NotNativeError as found:
-        problem = found
-    return python_scan(step, init, xs, lengths, resets, reverse, strict, problem)
-
-
-def find_plan(
-    step: Any, init: Any, xs: Any, states: Tensors, inputs: Tensors, masks: Masks, retry: bool
-) -> Any:
-    """None if the step is not to blame for the loop."""
-    if is_watched([*states, *inputs]) or any(state.shape[:1] == (0,) for state in states):
-        return None
-    if not states:
-        raise NotNativeError("it has no state")
-    graph, operands, y = capture(step, init, xs, retry)
-    if not are_plain(operands.tensors):
-        return None
-    setting, plan, tensors = prepare(graph, operands, states, inputs, masks)
-    return plan and (setting, plan, tensors, y)
+def eager_scan(call: ScanCall) -> Any:
+    """Returns the leaves of the final state, and the outputs."""
+    source, states = UsersStep(call), leaves("init", call.init)
+    results = flat_scan(source, states, leaves("xs", call.xs), *call[3:])
+    return results[: len(states)], rebuild(source.y, iter(results[len(states) :]))

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..._core import private
+from ..call import ScanCall
 from ..masks import Masks, masked, with_masks
-from ..python_loop import Tensors, call_step
-from ..trees import leaves, rebuild
-from .fallback import python_scan
+from ..python_loop import call_step, python_scan
+from ..trees import Tensors, leaves, rebuild
 
 _torch_scan = private.for_scan("scan")
 
@@ -23,14 +23,13 @@ def _fresh(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def exported_scan(
-    step: Any, init: Any, xs: Any, lengths: Tensor | None, resets: Tensor | None, reverse: bool
-) -> Any:
-    """The leaves of the final state, and the outputs."""
+def exported_scan(call: ScanCall) -> Any:
+    """Returns the leaves of the final state, and the outputs."""
+    step, init, xs, lengths, resets, reverse, _ = call
     states, masks = leaves("init", init), Masks(lengths is not None, resets is not None)
     inputs = with_masks(states, leaves("xs", xs), lengths, resets, reverse)
     if not states:
-        return python_scan(step, init, xs, lengths, resets, reverse)
+        return python_scan(call)
 
     def flat_step(states: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
         new, y = call_step(step, init, rebuild(init, iter(states)), rebuild(xs, iter(x)))
@@ -43,7 +42,7 @@ def exported_scan(
             _fresh(y) for y in ys or new[:1]
         ]
 
-    # Only for the structure of y.
+    # This step is run only for the structure of y.
     y = call_step(
         step, init, rebuild(init, iter(states)), rebuild(xs, iter([x[0] for x in inputs]))
     )[1]

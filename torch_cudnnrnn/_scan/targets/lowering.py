@@ -1,62 +1,78 @@
-"""Gives the nodes of a step values in a program, in the dtypes that torch would.
+"""Gives the nodes of a step values in a program, in the dtypes that torch would."""
 
-The interpreter has one floating type. Narrower results are rounded after each operation, truth
-values are 0 and 1, and integers are watched in case they outgrow what that type holds exactly.
-"""
-
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from ..graph.nodes import VIEWS, Node, map_nodes
-from ..graph.operators import RULES
+from ..graph.nodes import Node, flattened, map_nodes
+from ..graph.operators import Operands
 from ..program.builder import Builder
 from ..program.contractions import Total
-from ..program.elementwise import ELEMENTWISE, equal, truncated, unequal
-from ..program.instructions import MOST_RANK, Buffer, Kind
-from ..program.movements import MOVEMENTS
+from ..program.dtypes import DTYPES, HALVES, INTEGERS, computed_in
+from ..program.instructions import MOST_RANK, Program, scheduled
 from ..program.values import MIXES_ROWS, Axis, UnsupportedError, Value
+from ..program.views import Buffer, Role
+from ..sizes import Size
 
-_ROUNDING = {
-    torch.float32: "to_float32",
-    torch.float16: "to_float16",
-    torch.bfloat16: "to_bfloat16",
-}
-_INTEGERS = frozenset([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
-_DTYPES = frozenset([*_ROUNDING, *_INTEGERS, torch.float64, torch.bool])
-_POSITIONS = frozenset(["argmax", "argmin", "max", "min"])
-_COMPARISONS = frozenset(["lt", "le", "gt", "ge", "eq", "ne", "threshold_backward"])
-INEXACT = "inexact"
+_signature = functools.cache(inspect.signature)
 
 
-def _check_tensor(node: Node) -> None:
-    if node.shape is None:
-        return
-    if node.dtype not in _DTYPES or node.device.type != "cpu":
-        raise UnsupportedError(f"is not native for {node.dtype} on {node.device}")
-    if not node.numel or len(node.shape) > MOST_RANK:
-        raise UnsupportedError(f"is not native for the shape {list(node.shape)}")
+def _common_dtype(node: Node) -> torch.dtype:
+    left, right = (
+        torch.empty([1] * len(arg.shape), dtype=arg.dtype, device="cpu")
+        if isinstance(arg, Node)
+        else (1 if isinstance(arg, Size) else arg)
+        for arg in node.args
+    )
+    return torch.result_type(left, right)
+
+
+def _check_number(number: Any, dtype: torch.dtype) -> None:
+    """Torch wraps some numbers that do not fit an integer dtype, and refuses others."""
+    if isinstance(number, (int, float, Size)) and dtype in INTEGERS:
+        fits = torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
+    else:
+        fits = not isinstance(number, complex)
+    if not fits:
+        raise UnsupportedError(f"is not native for the number {number}")
+
+
+def _stored(number: Any, dtype: torch.dtype) -> Any:
+    """The number that a tensor of this dtype would hold."""
+    if isinstance(number, Size):
+        return number
+    widest = torch.float64 if dtype.is_floating_point else dtype
+    return torch.full((), number, dtype=widest, device="cpu").to(dtype).item()
 
 
 class Lowering:
-    def __init__(self, builder: Builder, dtype: torch.dtype, axes: Mapping[Node, Any]) -> None:
+    def __init__(self, batch: int, device_type: str, axes: Mapping[Node, Axis | None]) -> None:
         """`axes` says where forward had the batch of the streams that backward reads."""
-        self.builder, self.dtype, self._axes = builder, dtype, axes
+        self._builder, self._device_type, self._axes = Builder(batch), device_type, axes
+        self._states: dict[Buffer, Buffer] = {}
         self.values: dict[Node, Any] = {}
-        self.states: dict[Buffer, Buffer] = {}  # the next state of each
-        self._inexact = Total(self.builder, (), INEXACT)
-        self._largest = 2 ** (53 if dtype == torch.float64 else 24) - 1
-        self._small: set[Node] = set()
+
+    def program(self) -> Program:
+        return scheduled(self._builder.batch, self._states, self._builder.instructions)
+
+    def _check_tensor(self, node: Node) -> None:
+        if node.shape is None:
+            return
+        if node.dtype not in DTYPES or node.device.type != self._device_type:
+            raise UnsupportedError(f"is not native for {node.dtype} on {node.device}")
+        if 0 in node.shape or len(node.shape) > MOST_RANK:
+            raise UnsupportedError(f"is not native for the shape {list(node.shape)}")
 
     def add_state(self, node: Node) -> None:
-        _check_tensor(node)
-        axis = Axis(0) if self.builder.batch > 1 else None
-        buffer = Buffer(Kind.STATE, node.shape[1:], node)
-        self.states[buffer] = Buffer(Kind.NEXT_STATE, buffer.shape)
+        self._check_tensor(node)
+        axis = None if self._builder.batch == 1 else Axis(0)
+        buffer = Buffer(Role.STATE, node.shape[1:], node.dtype, node)
+        self._states[buffer] = Buffer(Role.NEXT_STATE, buffer.shape, node.dtype)
         view = buffer.whole().expand((1, *buffer.shape))
-        self.values[node] = Value(self.builder, view, node.shape, axis)
+        self.values[node] = Value(self._builder, view, computed_in(node.dtype), node.shape, axis)
 
     def value_of(self, node: Node) -> Any:
         """What was not computed here comes from torch."""
@@ -67,168 +83,101 @@ class Lowering:
     def _from_outside(self, node: Node) -> Value | None:
         if node.shape is None:
             raise UnsupportedError("is one of torch's results")
-        if not node.numel:
+        if 0 in node.shape:
             return None
-        _check_tensor(node)
+        self._check_tensor(node)
         if node.name == "full":
-            number = torch.full((), node.args[1], dtype=node.dtype, device="cpu").item()
-            return self.builder.constant([number]).expand(node.shape)
-        if not node.varying and node.name in VIEWS:
+            number = _stored(node.args[1], node.dtype)
+            return self._builder.constant(number, node.dtype).expand(node.shape)
+        if not node.varying and node.row.view and node.row.lower:
             try:
-                return RULES[node.name](self.value_of(node.args[0]), *node.args[1:], **node.kwargs)  # type: ignore[no-any-return]
+                return node.row.lower(self.value_of(node.args[0]), *node.args[1:], **node.kwargs)
             except UnsupportedError:
                 pass
-        buffer = Buffer(Kind.STREAM if node.varying else Kind.FIXED, node.shape, node)
-        batch = self.builder.batch
-        guess = Axis(0) if node.varying and batch > 1 and node.shape[:1] == (batch,) else None
-        return self.builder.outside(buffer, self._axes.get(node) or guess)
+        buffer = Buffer(Role.STREAM if node.varying else Role.FIXED, node.shape, node.dtype, node)
+        batch = self._builder.batch
+        guess = Axis(0) if node.varying and batch != 1 and node.shape[:1] == (batch,) else None
+        return self._builder.outside(buffer, self._axes.get(node) or guess)
 
     def compute(self, node: Node) -> None:
-        """Raises UnsupportedError, having left only instructions that nothing needs."""
-        rule = RULES.get(node.name)
-        _check_tensor(node)
-        if rule is None or (node.name.startswith("bitwise") and node.dtype != torch.bool):
-            raise UnsupportedError("is not a native operation")
-        if (
-            any(used.shape is not None and not used.numel for used in node.inputs)
-            and node.name != "cat"
-        ):
-            raise UnsupportedError("is not native for an empty tensor")
-        args = map_nodes(node.args, self.value_of)
-        kwargs = {key: map_nodes(value, self.value_of) for key, value in node.kwargs.items()}
-        self._check_arguments(node, rule, args, kwargs)
-        if node.name in ELEMENTWISE:
-            args = self.builder.aligned(*args)
-        if node.name in _COMPARISONS:
-            args = self._in_common_dtype(node, args)
-        result = rule(*args, **kwargs)
-        for value in result if isinstance(result, tuple) else [result]:
-            if value.axis is None and self.builder.batch > 1:
-                raise UnsupportedError("is the same for every sequence")
-        self._watch_operands(node)
-        self.values[node] = result if node.shape is None else self._in_dtype(node, result)
-
-    def _check_arguments(self, node: Node, rule: Any, args: Any, kwargs: Any) -> None:
+        """If it raises UnsupportedError, it leaves no instruction that anything needs."""
+        before = len(self._builder.instructions)
         try:
-            inspect.signature(rule).bind(*args, **kwargs)
+            self._check_tensor(node)
+            (self._add_total if node.op == "total" else self._apply_rule)(node)
+        except UnsupportedError:
+            emitted = self._builder.instructions
+            emitted[before:] = [i for i in emitted[before:] if not i.result.buffer.is_tensor]
+            raise
+
+    def _apply_rule(self, node: Node) -> None:
+        if (rule := node.row.lower) is None:
+            raise UnsupportedError("is not a native operation")
+        if node.name != "cat" and any(0 in (used.shape or ()) for used in node.inputs):
+            raise UnsupportedError("is not native for an empty tensor")
+        args = [
+            map_nodes(arg, self.value_of) if i in node.row.conditions else self._operand(arg, node)
+            for i, arg in enumerate(node.args)
+        ]
+        kwargs = {key: self._operand(value, node) for key, value in node.kwargs.items()}
+        try:
+            _signature(rule).bind(*args, **kwargs)
         except TypeError:
             raise UnsupportedError("is not native with these arguments") from None
-        floating = any(used.dtype and used.dtype.is_floating_point for used in (node, *node.inputs))
-        for number in (*args, *kwargs.values()) if node.name in ELEMENTWISE else ():
-            if isinstance(number, complex) or (
-                isinstance(number, int) and not floating and abs(number) > self._largest
+        result = rule(*(self._builder.aligned(*args) if node.row.broadcasts else args), **kwargs)
+        for value in flattened(result):
+            if value.axis is None and self._builder.batch != 1:
+                raise UnsupportedError("is the same for every sequence")
+        if node.shape is not None:
+            assert result.shape == node.shape, f"{node} was given the shape {result.shape}"
+            result = result.to(node.dtype)
+        self.values[node] = result
+
+    def _operand(self, given: Any, node: Node) -> Any:
+        """An argument of the node, in the dtype that torch brings it to."""
+        kind = node.row.operands
+        if kind is Operands.AS_GIVEN or node.dtype is None:
+            return map_nodes(given, self.value_of)
+        dtype = _common_dtype(node) if kind is Operands.AS_COMMON else node.dtype
+        if isinstance(given, (int, float, complex, Size)):
+            if node.row.broadcasts or isinstance(given, (float, complex)):
+                _check_number(given, dtype)
+            if kind is Operands.AS_COMMON or (
+                isinstance(given, float) and not dtype.is_floating_point
             ):
-                raise UnsupportedError(f"is not native for the number {number}")
-        if node.name == "pow" and not floating:
-            raise UnsupportedError("is not native for integers")
-        # Torch would convert the input first.
-        if node.name not in ("_to_copy", *MOVEMENTS) and node.kwargs.get("dtype"):
-            given = node.args[0].dtype
-            if torch.promote_types(given, node.kwargs["dtype"]) != node.kwargs["dtype"]:
-                raise UnsupportedError("is not native with a narrower dtype")
+                return _stored(given, dtype)
+            return given
+        return map_nodes(given, lambda used: self._converted(used, dtype, node))
 
-    def _in_common_dtype(self, node: Node, args: Any) -> list[Any]:
-        """Torch rounds both sides of a comparison to one dtype first."""
-        left, right = (
-            torch.empty([1] * len(arg.shape), dtype=arg.dtype, device="cpu")
-            if isinstance(arg, Node)
-            else arg
-            for arg in node.args[-2:]
-        )
-        common = torch.result_type(left, right)
-        if common not in _ROUNDING or common == self.dtype:
-            return list(args)
-        return [
-            self.builder.apply(_ROUNDING[common], arg)
-            if isinstance(given, Node) and given.dtype != common
-            else arg
-            if isinstance(given, Node)
-            else torch.tensor(arg, dtype=common, device="cpu").item()
-            for given, arg in zip(node.args, args, strict=True)
-        ]
+    def _converted(self, used: Node, dtype: torch.dtype, user: Node) -> Value | None:
+        if (value := self.value_of(used)) is None:
+            return None
+        is_scalar = user.row.broadcasts and not used.shape and used.dtype.is_floating_point
+        if is_scalar and dtype in HALVES and user.row.operands is Operands.AS_RESULT:
+            return value.to(torch.float32)  # torch's arithmetic takes it for a number
+        if used.dtype.is_floating_point and dtype in INTEGERS:
+            limits = torch.iinfo(dtype)
+            fits = (value > limits.min - 1.0) & (value < limits.max + 1.0)
+            self._builder.check(fits ^ True, f"a real number does not fit {dtype}")
+        return value.to(dtype)
 
-    def _in_dtype(self, node: Node, value: Value) -> Value:
-        assert value.shape == node.shape, f"{node} was given the shape {value.shape}"
-        if node.name in MOVEMENTS and node.name not in ("getitem", "constant_pad_nd"):
-            if all(used in self._small for used in node.inputs):
-                self._small.add(node)
-            return value
-        if node.dtype in _ROUNDING and node.dtype != self.dtype:
-            return value.apply(_ROUNDING[node.dtype])
-        if node.dtype == torch.bool and node.name in (
-            "_to_copy",
-            "add",
-            "sum",
-            "masked_fill",
-            "constant_pad_nd",
-        ):
-            return unequal(value, 0)
-        if node.dtype in _INTEGERS:
-            source = node.inputs[0]
-            if node.name in ("_to_copy", "masked_fill", "constant_pad_nd"):
-                value = truncated(value)
-            counts = (
-                source.dtype == torch.bool
-                and node.name in ("sum", "_to_copy")
-                and node.dtype.itemsize >= 4
-            )
-            finds = node.name in _POSITIONS - {"max", "min"} or (
-                node.name == "getitem" and source.name in _POSITIONS and node.args[1] == 1
-            )
-            if (counts and source.numel <= self._largest) or finds:
-                self._small.add(node)
-            self._watch(node, value)
-        return value
-
-    def _watch_operands(self, node: Node) -> None:
-        if node.name in MOVEMENTS or (node.dtype and node.dtype.is_floating_point):
-            return
-        for used in node.inputs:
-            if used.dtype in _INTEGERS and used.name != "arange":
-                self._watch(used, self.values[used])
-
-    def _watch(self, node: Node, value: Value) -> None:
-        if node in self._small:
-            return
-        self._small.add(node)
-        limits = torch.iinfo(node.dtype)
-        fits = (value >= max(limits.min, -self._largest)) * (
-            value <= min(limits.max, self._largest)
-        )
-        self._inexact.add_count(equal(fits, 0))
-
-    def add_total(self, node: Node) -> None:
-        _check_tensor(node)
-        kind, before = node.kwargs["kind"], len(self.builder.instructions)
-        if kind not in ("sum", "product") or not all(used.numel for used in node.inputs):
+    def _add_total(self, node: Node) -> None:
+        kind = node.kwargs["kind"]
+        if kind not in ("sum", "product") or any(0 in used.shape for used in node.inputs):
             raise UnsupportedError("is not a native operation")
-        total = Total(self.builder, node.shape, node)
-        try:
-            for term in node.args:
-                (total.add_sum if kind == "sum" else total.add_product)(
-                    *map_nodes(term, self.value_of)
-                )
-        except UnsupportedError:
-            emitted = self.builder.instructions
-            emitted[before:] = [i for i in emitted[before:] if i.result.buffer is not total.buffer]
-            raise
+        total = Total(self._builder, node.shape, node.dtype, node)
+        for term in node.args:
+            (total.add_sum if kind == "sum" else total.add_product)(*map_nodes(term, self.value_of))
 
     def write_state(self, old: Node, new: Node) -> None:
         state = self.values[old]
-        value = self._for_writing(new).split(state.axis)
+        value = self.value_of(new).split(state.axis)
         if value.axis != state.axis:
             raise UnsupportedError(MIXES_ROWS)
-        target = state.view._replace(buffer=self.states[state.view.buffer])
-        self.builder.emit("copy", target, value.view)
+        self._builder.write(state.view._replace(buffer=self._states[state.view.buffer]), value)
 
-    def write_stream(self, node: Node, kind: Kind) -> None:
-        value = self._for_writing(node)
+    def write_stream(self, node: Node, role: Role) -> None:
+        value = self.value_of(node)
         value = value.split(value.axis)
-        target = self.builder.outside(Buffer(kind, node.shape, node)).split(value.axis)
-        self.builder.emit("copy", target.view, value.view)
-
-    def _for_writing(self, node: Node) -> Value:
-        value: Value = self.value_of(node)
-        if node.dtype in _INTEGERS:
-            self._watch(node, value)
-        return value
+        target = self._builder.outside(Buffer(role, node.shape, node.dtype, node))
+        self._builder.write(target.split(value.axis).view, value)

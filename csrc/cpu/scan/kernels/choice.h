@@ -2,6 +2,7 @@
 #pragma once
 
 #include "folds.h"
+#include "integers.h"
 
 namespace cudnnrnn::cpu::RNN_TARGET {
 
@@ -25,9 +26,18 @@ NestKernel<T> choose_kernel(int operation, scan::Nest& nest) {
 #define RNN_FOLD_ENTRY(name, inputs) fold_kernel<T, folds::name, inputs>,
   static constexpr NestKernel<T> (*kFunctions[])(int) = {RNN_FUNCTIONS(RNN_FUNCTION_ENTRY)};
   static constexpr NestKernel<T> (*kFolds[])(scan::Walk, int) = {RNN_FOLDS(RNN_FOLD_ENTRY)};
+#define RNN_INTEGER_FUNCTION_ENTRY(name, inputs, bits) \
+  integers::function_kernel<T, integers::name, inputs, bits>,
+#define RNN_INTEGER_FOLD_ENTRY(name, inputs) integers::fold_kernel<T, integers::name, inputs>,
+  static constexpr NestKernel<T> kIntegerKernels[] = {
+      RNN_INTEGER_FUNCTIONS(RNN_INTEGER_FUNCTION_ENTRY) RNN_FOLDS(RNN_INTEGER_FOLD_ENTRY)};
+#undef RNN_INTEGER_FUNCTION_ENTRY
+#undef RNN_INTEGER_FOLD_ENTRY
 #undef RNN_FUNCTION_ENTRY
 #undef RNN_FOLD_ENTRY
   const int fold = operation - static_cast<int>(std::size(kFunctions));
+  const int integer = fold - static_cast<int>(std::size(kFolds));
+  if (integer >= 0) return kIntegerKernels[integer];
   if (fold >= 0) return kFolds[fold](nest.walk, nest.repeated);
   if (nest.walk == scan::Walk::kAlong) {
     if (const NestKernel<T> kernel = kFunctions[operation](nest.repeated)) return kernel;

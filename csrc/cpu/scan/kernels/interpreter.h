@@ -36,7 +36,7 @@ class StepInterpreter {
     T **first, **second;
   };
 
-  // One whose rows come first.
+  // A stream whose rows come first, so that a tile's share of a step can be fetched ahead.
   struct Stream {
     size_t buffer;
     int64_t row_width;
@@ -54,12 +54,12 @@ class StepInterpreter {
       const scan::Buffer& buffer = program_.buffers[b];
       if (streams_ && buffer.kind == Kind::kStream && !buffer.shape.empty() &&
           buffer.shape[0] == program_.batch) {
-        streams_[stream_count_++] = {b, buffer.width / program_.batch};
+        streams_[stream_count_++] = {b, slots(b) * buffer.width / program_.batch};
       }
       if (!buffer.is_scratch() || buffer.kind == Kind::kNextState) continue;
       const int64_t steps =
           buffer.kind == Kind::kStep ? 1 : division_.block_steps + (buffer.kind == Kind::kState);
-      T* memory = own.take<T>(steps * division_.member_rows() * buffer.width);
+      T* memory = own.take<T>(steps * division_.member_rows() * buffer.width * slots(b));
       if (scratch_) scratch_[b] = memory;
     }
     int64_t listed = 0;
@@ -120,7 +120,7 @@ class StepInterpreter {
 
   void run_tile() {
     for_each_state([&](size_t b, int64_t width) {
-      move_state(job_.inputs[b] + first_row_ * width, rows_, width, scratch_[b]);
+      move_state(b, job_.inputs[b] + first_row_ * width * slots(b), rows_, width, scratch_[b]);
     });
     for (int64_t first = 0; first < job_.steps; first += steps_) {
       steps_ = std::min(division_.block_steps, job_.steps - first);
@@ -133,9 +133,9 @@ class StepInterpreter {
       run_phase(scan::kAfter, 0);
       const bool last = first + steps_ == job_.steps;
       for_each_state([&](size_t b, int64_t width) {
-        const T* newest = scratch_[b] + steps_ * rows_ * width;
-        if (!last) return copy_row(newest, rows_ * width, scratch_[b]);
-        move_state(newest, width, rows_, seat_.outputs[b] + first_row_ * width);
+        const T* newest = scratch_[b] + steps_ * rows_ * width * slots(b);
+        if (!last) return copy_elements(b, newest, rows_ * width, scratch_[b]);
+        move_state(b, newest, width, rows_, seat_.outputs[b] + first_row_ * width * slots(b));
       });
     }
   }
@@ -146,16 +146,34 @@ class StepInterpreter {
     for (int64_t i = 0; i < stream_count_; ++i) {
       const auto [b, width] = streams_[i];
       const int64_t time = job_.reverse ? job_.steps - 1 - step : step;
-      prefetch_row(job_.inputs[b] + time * job_.step_strides[b] + first_row_ * width,
+      prefetch_row(job_.inputs[b] + time * job_.step_strides[b] * slots(b) + first_row_ * width,
                    rows_ * width);
     }
   }
 
-  // Between a tensor and scratch.
-  void move_state(const T* from, int64_t lines, int64_t width, T* to) const {
-    if (!program_.across_rows) return copy_row(from, lines * width, to);
+  // Every address is a T*, and an element of this buffer takes so many of those.
+  int64_t slots(size_t b) const {
+    return program_.buffers[b].integer ? sizeof(int64_t) / sizeof(T) : 1;
+  }
+
+  void copy_elements(size_t b, const T* from, int64_t count, T* to) const {
+    __builtin_memcpy(to, from, count * slots(b) * sizeof(T));
+  }
+
+  // Copies a state between its tensor and scratch, which across rows is a transposition.
+  void move_state(size_t b, const T* from, int64_t lines, int64_t width, T* to) const {
+    if (!program_.across_rows) return copy_elements(b, from, lines * width, to);
+    if (slots(b) == 1) return transpose<1>(from, lines, width, to);
+    transpose<2>(from, lines, width, to);
+  }
+
+  template <int kSlots>
+  static void transpose(const T* from, int64_t lines, int64_t width, T* to) {
     for (int64_t line = 0; line < lines; ++line) {
-      for (int64_t i = 0; i < width; ++i) to[i * lines + line] = from[line * width + i];
+      for (int64_t i = 0; i < width; ++i) {
+        __builtin_memcpy(to + (i * lines + line) * kSlots, from + (line * width + i) * kSlots,
+                         kSlots * sizeof(T));
+      }
     }
   }
 
@@ -176,13 +194,14 @@ class StepInterpreter {
     const int64_t b = operand.buffer;
     const scan::Buffer& buffer = program_.buffers[b];
     if (buffer.is_scratch()) {
-      T* first = buffer.kind == Kind::kNextState ? scratch_[b - 1] + step_stride(b) : scratch_[b];
-      return first + operand.offset * (program_.across_rows ? rows_ : 1);
+      T* first = buffer.kind == Kind::kNextState ? scratch_[b - 1] + step_stride(b) * slots(b)
+                                                 : scratch_[b];
+      return first + operand.offset * (program_.across_rows ? rows_ : 1) * slots(b);
     }
     // The program was checked never to write an input.
     T* tensor = buffer.has_input() ? const_cast<T*>(job_.inputs[b]) : seat_.outputs[b];
-    return tensor + time * job_.step_strides[b] + (rows_ ? first_row_ * operand.row_stride : 0) +
-           operand.offset;
+    const int64_t in_step = (rows_ ? first_row_ * operand.row_stride : 0) + operand.offset;
+    return tensor + (time * job_.step_strides[b] + in_step) * slots(b);
   }
 
   void bind(int64_t time) {
@@ -217,10 +236,21 @@ class StepInterpreter {
     bound.kernel = choose_kernel<T>(instruction.operation, bound.nest);
     bound.resumes = program_.buffers[instruction.operands[0].buffer].is_total();
     bound.direct = !bound.nest.others && !gathers(instruction, bound);
+    if (instruction.integers()) count_in_slots(instruction, bound);
+  }
+
+  void count_in_slots(const Instruction& instruction, Bound& bound) const {
+    scan::Nest& nest = bound.nest;
+    for (int j = 0; j < instruction.operand_count(); ++j) {
+      const int64_t factor = slots(instruction.operands[j].buffer);
+      bound.step_strides[j] *= factor;
+      for (scan::Loop* loop : {&nest.outer, &nest.depth, &nest.inner}) loop->strides[j] *= factor;
+      for (int i = 0; i < nest.others; ++i) nest.other[i].strides[j] *= factor;
+    }
   }
 
   static bool gathers(const Instruction& instruction, const Bound& bound) {
-    return bound.nest.walk == scan::Walk::kScattered &&
+    return bound.nest.walk == scan::Walk::kScattered && !instruction.integers() &&
            instruction.family() == scan::Family::kFunction;
   }
 

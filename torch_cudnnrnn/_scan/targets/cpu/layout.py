@@ -1,23 +1,30 @@
-"""Whether vectors should run along each row, or across the rows."""
+"""Decides whether vectors run along each row or across the rows, and prepares for the latter."""
 
 import math
 from collections.abc import Sequence
 
-from ...program.instructions import Instruction, Kind, View
+from ...program.builder import copying, scratch
+from ...program.dtypes import INTEGERS
+from ...program.instructions import Instruction, Program
+from ...program.views import View
+from ...sizes import typical
 
 _LANES, _LINE_COST, _GATHER_COST = 8, 2, 1.5
 _LEAST_BATCH, _MOST_WEIGHTS = 16, 256
 _PRODUCTS = ("product", "affine", "outer")
 
 
-def _row_stride(view: View) -> int:
-    return view.buffer.width if view.buffer.kind >= Kind.STEP else view.row_stride
+def _at_typical_sizes(view: View) -> View:
+    """In this view, scratch has a stride between its rows too."""
+    row_stride = view.row_stride if view.buffer.is_tensor else view.buffer.width
+    shape, strides = (tuple(map(typical, items)) for items in (view.shape, view.strides))
+    return View(view.buffer, 0, shape, strides, typical(row_stride))
 
 
 def _longest_run(instruction: Instruction, rows: int) -> int:
-    """Of elements that lie side by side, or stand still, in every operand."""
-    views = (instruction.result, *instruction.inputs)
-    loops = [(rows, tuple(map(_row_stride, views)))]
+    """Counts the elements that lie side by side, or stand still, in every operand."""
+    views = instruction.views
+    loops = [(rows, tuple(view.row_stride for view in views))]
     loops += [
         (n, tuple(v.strides[d] for v in views)) for d, n in enumerate(views[0].shape) if n > 1
     ]
@@ -37,12 +44,19 @@ def _cost(elements: float, run: int) -> float:
     return elements / run * (math.ceil(run / _LANES) + _LINE_COST)
 
 
-def is_better_across_rows(instructions: Sequence[Instruction], batch: int) -> bool:
-    """From a rough count of the cycles for one row, given the program that runs along rows."""
-    if batch < _LEAST_BATCH:
+def is_better_across_rows(along_rows: Program) -> bool:
+    """The answer depends on the batch, so a plan for many batches holds on one side of a limit."""
+    batch = typical(along_rows.batch)
+    if isinstance(along_rows.batch, int) and batch < _LEAST_BATCH:
         return False
-    rows, along, across = min(batch // 2, 256), 0.0, 0.0
-    gathered = set()
+    found = [instruction.with_views(_at_typical_sizes) for instruction in along_rows.instructions]
+    rows = min(batch // 2, 256) if batch >= _LEAST_BATCH else _LEAST_BATCH
+    return _costs_less_across(found, rows, batch) and along_rows.batch >= _LEAST_BATCH
+
+
+def _costs_less_across(instructions: Sequence[Instruction], rows: int, batch: int) -> bool:
+    """Compares rough counts of the cycles for one row."""
+    along, across, gathered = 0.0, 0.0, set()
     for instruction in instructions:
         shape = instruction.result.shape
         elements = math.prod(shape)
@@ -53,7 +67,27 @@ def is_better_across_rows(instructions: Sequence[Instruction], batch: int) -> bo
         else:
             along += _cost(elements, _longest_run(instruction, rows))
         across += _cost(elements, rows)
-        views = (instruction.result, *instruction.inputs)
-        gathered |= {v.buffer for v in views if v.buffer.kind < Kind.STEP and v.row_stride > 1}
-    across += sum(buffer.width for buffer in gathered) / batch * _GATHER_COST
+        gathered |= {v.buffer for v in instruction.views if v.buffer.is_tensor and v.row_stride > 1}
+    across += sum(typical(buffer.width) for buffer in gathered) / batch * _GATHER_COST
     return across < 0.8 * along
+
+
+def with_gathered_operands(program: Program) -> Program:
+    """Across rows, a tensor's elements are gathered into scratch once rather than at each use."""
+    copies: dict[View, View] = {}
+    emitted: list[Instruction] = []
+
+    def gathered(view: View) -> View:
+        # Integers are read one at a time, wherever they lie.
+        if not view.buffer.is_tensor or view.row_stride in (0, 1) or view.buffer.dtype in INTEGERS:
+            return view
+        source = view.without_repeats()
+        if source not in copies:
+            copies[source] = scratch(source.shape, source.buffer.dtype)
+            emitted.append(copying(copies[source], source))
+        return copies[source].expand(view.shape)
+
+    for found in program.instructions:
+        inputs = found.inputs if found.operation == "copy" else tuple(map(gathered, found.inputs))
+        emitted.append(found._replace(inputs=inputs))
+    return program.with_instructions(emitted)

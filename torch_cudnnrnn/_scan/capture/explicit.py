@@ -1,0 +1,35 @@
+"""The form in which the rest of scan takes a step: a pure function of its arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..trees import FlatStep, Tensors
+
+# It hears the user's line before each operation, and the line and the result after it.
+Listener = Callable[[str, Any], None]
+
+
+class Operands(NamedTuple):
+    """What a step computes with at one call, beside the states and the inputs."""
+
+    tensors: Sequence[Tensor]  # their values are free to change
+    numbers: tuple[Any, ...]  # anything hashable; a plan holds for one value of each
+
+
+class ExplicitStep:
+    """`make(tensors, *numbers)` gives the step, which must read nothing else that can change."""
+
+    obstacle = ""  # why no plan would do what the step does
+    # Whether its graph depends on its tensors' sizes only through polynomials in them.
+    takes_any_size = True
+    draws_noise = False  # as far as its plans have shown
+
+    def __init__(self, make: Callable[..., FlatStep]) -> None:
+        self._make = make
+
+    def bind(
+        self, tensors: Tensors, numbers: Sequence[Any], listener: Listener | None = None
+    ) -> FlatStep:
+        return self._make(tensors, *numbers)

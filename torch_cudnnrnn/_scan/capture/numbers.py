@@ -1,0 +1,76 @@
+"""The Python numbers in a graph that Dynamo traced: floats that change, and sizes."""
+
+import operator
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
+# As Dynamo prints it. A division, a minimum or a size that depends on data has other characters.
+_POLYNOMIAL = re.compile(r"[\ds*+\-() ]+")
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def is_number(node: fx.Node) -> bool:
+    return isinstance(example(node), _NUMBERS)
+
+
+def host_arithmetic(nodes: Sequence[fx.Node]) -> list[fx.Node]:
+    """The nodes that compute with the operands' floats alone, as `math.exp(-1 / tau)` does.
+
+    Python evaluates them at each call, so a plan sees only their results.
+    """
+    known = {node for node in nodes if node.op == "placeholder" and is_number(node)}
+    found = {node for node in known if not isinstance(example(node), (torch.SymInt, int))}
+    for node in nodes:
+        reads_an_operand = node.target == "item" and node.all_input_nodes[0].op == "placeholder"
+        on_numbers = node.all_input_nodes and known.issuperset(node.all_input_nodes)
+        if reads_an_operand or (on_numbers and (is_number(node) or _is_assertion(node))):
+            known.add(node)
+            is_size = isinstance(example(node), torch.SymInt) and found.isdisjoint(
+                node.all_input_nodes
+            )
+            if reads_an_operand or not is_size:
+                found.add(node)
+    return [node for node in nodes if node in found and node.op != "placeholder"]
+
+
+def _is_assertion(node: fx.Node) -> bool:
+    return "_assert" in str(node.target) or getattr(node.target, "__name__", "") == "_check"
+
+
+def can_be_a_tensor(number: fx.Node, users: Iterable[fx.Node]) -> bool:
+    """Whether a float only meets arithmetic, where a tensor of no dimensions does the same. Then an
+    annealed one needs no new plan."""
+
+    def allows(user: fx.Node) -> bool:
+        others = [example(node) for node in user.all_input_nodes]
+        return user.target in _ARITHMETIC and any(
+            isinstance(t, Tensor) and t.is_floating_point() and t.dim() > 0 for t in others
+        )
+
+    return isinstance(example(number), torch.SymFloat) and all(map(allows, users))
+
+
+def symbols_in(value: Any) -> Iterator[Any]:
+    """The numbers in an example, or in its shapes, that Dynamo does not take for constants."""
+    if isinstance(value, (tuple, list, Tensor)):
+        for item in value.shape if isinstance(value, Tensor) else value:
+            yield from symbols_in(item)
+    elif isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        yield value
+
+
+def are_polynomial(nodes: Iterable[fx.Node]) -> bool:
+    return all(
+        isinstance(number, torch.SymInt) and _POLYNOMIAL.fullmatch(str(number))
+        for node in nodes
+        for number in symbols_in(example(node))
+    )

@@ -1,0 +1,227 @@
+"""Finds the plan for a call, and makes one if it must.
+
+Calls that differ only in the lengths of their dimensions form a family. Its first call gets a plan
+for exactly its shapes. Once a dimension has changed, the family gets plans in which it is a symbol.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..allowance import Allowance
+from ..capture.explicit import ExplicitStep
+from ..errors import NotNativeError
+from ..graph.generalise import generalised
+from ..graph.gradients import undisturbed
+from ..graph.noise import forked_generator
+from ..graph.record import Recording, record
+from ..locks import planning
+from ..sizes import LEAST_SIZE, MOST_SYMBOLS, Size, Sizes, resolved, symbol
+from ..targets.choice import target_for
+from ..targets.target import InnerLoop
+from ..trees import Tensors
+from .scan_plan import Plan
+from .setting import Setting, autocast_as
+
+_MOST_SHAPES, _MOST_FAMILIES, _MOST_GENERAL_PLANS, _MOST_FITS = 256, 64, 8, 4
+# A plan costs about as much as this many steps of the loop.
+_PRICE, _FREE_PLANS = 300, 16
+Dims = tuple[int, ...]  # those of every input at one step, end to end
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    sizes: Sizes
+
+
+class _Request(NamedTuple):
+    setting: Setting
+    inputs: Tensors
+    needs: tuple[bool, ...]
+    target: type[InnerLoop]
+
+    def one_step(self) -> list[Tensor]:
+        states, xs, fixed = self.setting.parts(self.inputs)
+        return [*states, *[x.detach()[0] for x in xs], *fixed]
+
+    def record(self, dims: Dims | None = None) -> Recording:
+        """At other `dims`, the examples repeat or leave out some of the call's own elements."""
+        examples, for_program = self.one_step(), self.target.runs_programs
+        if dims is not None:
+            lengths = iter(dims)
+            examples = [_resized(t, [next(lengths) for _ in t.shape]) for t in examples]
+        # Torch's fused attention is one opaque operation.
+        with (
+            sdpa_kernel(SDPBackend.MATH) if for_program else contextlib.nullcontext(),
+            autocast_as(self.setting.autocast),
+        ):
+            return record(
+                self.setting.bound, *self.setting.parts(examples), self.needs, for_program
+            )
+
+    def plan(self, recording: Recording, sizes: Sizes) -> Planned:
+        plan = Plan(recording, self.needs, self.target, sizes)
+        if not self.target.runs_programs and plan.launches_more_than_the_loop():
+            raise NotNativeError("staging it would launch more kernels than the loop", quiet=True)
+        return Planned(plan, sizes)
+
+    def step_raises(self) -> bool:
+        states, xs, fixed = self.setting.parts(self.inputs)
+        try:
+            with torch.no_grad(), undisturbed(), forked_generator(states):
+                self.setting.loop([*states, *[x[:1] for x in xs], *fixed], False)
+        except Exception:
+            return True
+        return False
+
+
+def _resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    tensor = tensor.detach()
+    for dim, length in enumerate(shape):
+        if length != tensor.shape[dim]:
+            indices = torch.arange(length, device=tensor.device) % tensor.shape[dim]
+            tensor = tensor.index_select(dim, indices)
+    return tensor
+
+
+class _Family:
+    def __init__(self) -> None:
+        self.problem: tuple[str, bool] | None = None  # why it has no plan, and if that is no news
+        self._seen: list[Dims] = []
+        self._fits_left = _MOST_FITS
+        self._pattern: tuple[Any, ...] = ()  # the dims, with a symbol for each that has changed
+        self._recording: Recording | None = None
+        self._plans: list[Plan] = []
+
+    def general_plan(self, request: _Request, dims: Dims) -> Planned | None:
+        try:
+            if (sizes := self._sizes_of(dims)) is None and not self._fit(request, dims):
+                return None
+            sizes = sizes or self._sizes_of(dims)
+            assert sizes and self._recording
+            for plan in self._plans:
+                if plan.assumptions.hold_at(sizes):
+                    return Planned(plan, sizes)
+            planned = request.plan(self._recording, sizes)
+        except Exception:  # a plan for exactly these shapes may still be possible
+            self._seen, self._pattern, self._fits_left = [dims], (), self._fits_left - 1
+            return None
+        self._plans = [planned.plan, *self._plans[: _MOST_GENERAL_PLANS - 1]]
+        return planned
+
+    def _sizes_of(self, dims: Dims) -> Sizes | None:
+        count = len({size for size in self._pattern if isinstance(size, Size)})
+        sizes = tuple(dims[self._pattern.index(symbol(i))] for i in range(count))
+        return sizes if count and resolved(self._pattern, sizes) == dims else None
+
+    def _fit(self, request: _Request, dims: Dims) -> bool:
+        """Dimensions that have always been equal are taken for one size."""
+        if not self._fits_left or dims in self._seen:
+            return False
+        self._seen.append(dims)
+        histories = list(zip(*self._seen, strict=True))
+        changing = [*dict.fromkeys(history for history in histories if len(set(history)) > 1)]
+        if not changing:
+            return False
+        if len(changing) > MOST_SYMBOLS:
+            raise OverflowError(f"more than {MOST_SYMBOLS} sizes vary")
+        pattern = tuple(symbol(changing.index(h)) if h in changing else h[0] for h in histories)
+        self._recording = generalised(
+            lambda sizes: request.record(resolved(pattern, sizes)),
+            list(zip(*changing, strict=True)),
+            {length for seen in self._seen for length in seen},
+        )
+        self._pattern, self._plans = pattern, []
+        return True
+
+
+class _Plans:
+    """Those of one step."""
+
+    def __init__(self) -> None:
+        self._by_shapes: dict[Any, Planned] = {}
+        self._families: dict[Any, _Family] = {}
+        # The fixed tensors, counted from the end, whose number a recording has read and so holds.
+        self._read: list[int] = []
+        self._allowance = Allowance(_PRICE, _FREE_PLANS)
+
+    def find(self, request: _Request, insist: bool) -> Planned:
+        setting, inputs = request.setting, request.inputs
+        first_x, shapes = setting.state_count, [tensor.shape for tensor in inputs]
+        steps = shapes[first_x][0]
+        for i in range(first_x, first_x + setting.x_count):
+            shapes[i] = shapes[i][1:]
+        kind = (setting[1:], request.needs, request.target, *[(t.dtype, t.device) for t in inputs])
+        if (planned := self._by_shapes.get((kind, self._numbers_read(inputs), *shapes))) is None:
+            with planning:
+                planned = self._make(request, kind, shapes, None if insist else steps)
+                _remember(
+                    self._by_shapes,
+                    (kind, self._numbers_read(inputs), *shapes),
+                    planned,
+                    _MOST_SHAPES,
+                )
+        self._allowance.note_native(steps)
+        return planned
+
+    def _numbers_read(self, inputs: Tensors) -> Any:
+        return tuple([(i, repr(inputs[i].item())) for i in self._read]) if self._read else ()
+
+    def _family(self, kind: Any, inputs: Tensors, shapes: Sequence[Sequence[int]]) -> _Family:
+        outline = [tuple(min(length, LEAST_SIZE) for length in shape) for shape in shapes]
+        key = (kind, self._numbers_read(inputs), *outline)
+        if key not in self._families:
+            _remember(self._families, key, _Family(), _MOST_FAMILIES)
+        return self._families[key]
+
+    def _make(
+        self, request: _Request, kind: Any, shapes: Sequence[Sequence[int]], steps: int | None
+    ) -> Planned:
+        """Given the call's `steps`, it may decline if plans have not been paying."""
+        step, inputs = request.setting.step, request.inputs
+        states = shapes[: request.setting.state_count]
+        if request.target.runs_programs and (not states[0] or len({s[:1] for s in states}) > 1):
+            raise NotNativeError("its states do not all begin with one batch")
+        family, dims = self._family(kind, inputs, shapes), tuple(n for s in shapes for n in s)
+        if family.problem:
+            raise NotNativeError(family.problem[0], quiet=family.problem[1])
+        if step.takes_any_size and (planned := family.general_plan(request, dims)):
+            return planned
+        if steps is not None and not self._allowance.spend(steps, step.draws_noise):
+            raise NotNativeError("a shape or a number changes at most calls, and needs a new plan")
+        try:
+            recording = request.record()
+            self._read = sorted({*self._read, *[i - len(inputs) for i in recording.read]})
+            step.draws_noise |= bool(recording.random)
+            return request.plan(recording, ())
+        except NotNativeError as problem:
+            family.problem = str(problem), problem.quiet
+            raise
+        except Exception as error:
+            if request.step_raises():  # the fault may lie in this call's data
+                raise NotNativeError(f"a trial step raised {error!r}", uncertain=True) from error
+            family.problem = f"planning it raised {error!r}", False
+            raise NotNativeError(family.problem[0]) from error
+
+
+def _remember(cache: dict[Any, Any], key: Any, value: Any, most: int) -> None:
+    if len(cache) >= most:
+        del cache[next(iter(cache))]
+    cache[key] = value
+
+
+_plans: "weakref.WeakKeyDictionary[ExplicitStep, _Plans]" = weakref.WeakKeyDictionary()
+
+
+def plan_for(setting: Setting, inputs: Tensors, insist: bool) -> Planned:
+    """Raises NotNativeError if there is none. With `insist`, cost is never the reason."""
+    if (plans := _plans.get(setting.step)) is None:
+        plans = _plans.setdefault(setting.step, _Plans())
+    grad = torch.is_grad_enabled()
+    needs = tuple([grad and tensor.requires_grad for tensor in inputs])
+    return plans.find(_Request(setting, inputs, needs, target_for(inputs[0].device)), insist)

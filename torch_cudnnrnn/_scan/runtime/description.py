@@ -1,0 +1,60 @@
+"""Puts a plan into words."""
+
+import collections
+import textwrap
+from collections.abc import Iterable
+
+from ..errors import NotNativeError
+from ..graph.nodes import Node, ancestors
+from ..plan.cache import Planned
+from ..plan.staged_loop import StagedLoop
+from ..sizes import resolved
+
+_UNREMARKABLE = ("getitem", "clone", "full", "constant")
+
+
+def describe_loop(problem: NotNativeError) -> str:
+    return f"Not native{' here' * problem.quiet}: {problem}.\nThe step runs as a Python loop."
+
+
+def describe_plan(planned: Planned) -> str:
+    plan, sizes = planned
+    forward, recording = plan.forward, plan.forward.recording
+    lines = [f"{forward.staged.inner.summary}.", "Forward"]
+    lines += _rows(forward.staged, [draw.method[:-1] for draw in recording.draws.values()])
+    if plan.flowing:
+        lines += ["Backward", *_rows(plan.backward(plan.flowing, sizes).staged, [])]
+        kept = resolved(sum(node.numel for node in forward.reserve if node.varying), sizes)
+        lines.append(f"Backward keeps {kept} numbers for each step, beside the inputs.")
+    return "\n".join(lines)
+
+
+def _rows(staged: StagedLoop, draws: list[str]) -> list[str]:
+    loop, stages, inner = staged.loop, staged.stages, staged.inner.nodes
+    early = set(ancestors(loop.carried.values(), loop.given))
+    rows = {
+        "once, in torch": _names(stages.once),
+        "before the loop, in torch": draws + _names(stages.before),
+        "before the loop": _names(n for n in inner if n in early and n not in loop.cycle),
+        "inside the loop": _names(n for n in inner if n in loop.cycle),
+        "after the loop": _names(n for n in inner if n not in early),
+        "after the loop, in torch": _names([*stages.after, *stages.totals, *stages.final]),
+    }
+    lines = []
+    for label, names in rows.items():
+        counts = collections.Counter(names).items()
+        text = ", ".join(name if count == 1 else f"{name}\0x{count}" for name, count in counts)
+        lines += textwrap.wrap(
+            text, 100, initial_indent=f"  {label + ':':27}", subsequent_indent=" " * 29
+        )
+    return [line.replace("\0", " ") for line in lines]
+
+
+def _names(nodes: Iterable[Node]) -> list[str]:
+    return [
+        f"total\0of\0{node.kwargs['kind']}s"
+        if node.op == "total"
+        else node.name.strip("_").removeprefix("native_")
+        for node in nodes
+        if not node.row.view and node.name not in _UNREMARKABLE
+    ]

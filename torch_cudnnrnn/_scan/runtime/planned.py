@@ -1,0 +1,107 @@
+"""Runs a plan, and ties it to autograd."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core import private
+from ..._core.tangents import has_tangent
+from ..._reference.gradients import pull_back
+from ..errors import NotNativeError
+from ..graph.replay import replaying
+from ..plan.cache import Planned
+from ..plan.first_use import check_before_use
+from ..plan.setting import Setting
+from ..trees import Tensors
+
+
+class Job(NamedTuple):
+    """All that backward needs of a call, beside its tensors."""
+
+    planned: Planned
+    setting: Setting
+    reverse: bool
+    warn: Callable[[NotNativeError], None]
+
+
+def run_planned(job: Job, inputs: Tensors) -> list[Tensor]:
+    """Returns the final states, then the outputs."""
+    plan, sizes = job.planned
+    with private.no_autocast():
+        if plan.flowing:
+            results = list(_Scan.apply(job, *inputs))
+        elif torch.is_grad_enabled():
+            with torch.no_grad():
+                results = plan.forward.run(inputs, job.reverse, sizes, keep=False)[0]
+        else:
+            results = plan.forward.run(inputs, job.reverse, sizes, keep=False)[0]
+    for i, dtype in enumerate(plan.forward.recording.final_dtypes if job.setting.autocast else ()):
+        results[i] = results[i].to(dtype)
+    return results
+
+
+class _Scan(torch.autograd.Function):
+    """Keeps the reserve in `ctx`, so that each call owns its own."""
+
+    @staticmethod
+    def forward(ctx: Any, job: Job, *inputs: Tensor) -> Any:
+        plan, sizes = job.planned
+        results, reserve = plan.forward.run(inputs, job.reverse, sizes, keep=True)
+        ctx.job = job
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*[r for i, r in enumerate(results) if i not in plan.flowing])
+        # Autograd refuses to save what inference mode made, which the loop may never have saved.
+        ctx.save_for_backward(*[t.clone() if t.is_inference() else t for t in inputs], *reserve)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        job, saved, needs = ctx.job, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        given = {i: grads[i] for i in job.planned.plan.flowing if grads[i] is not None}
+        found = (
+            _gradients(job, saved[: len(needs)], saved[len(needs) :], needs, given) if given else {}
+        )
+        return None, *[found.get(i) if need else None for i, need in enumerate(needs)]
+
+
+@private.outside_dynamo
+def _gradients(
+    job: Job, inputs: Tensors, reserve: Tensors, needs: Sequence[bool], grads: dict[int, Tensor]
+) -> dict[int, Tensor]:
+    (plan, sizes), setting, reverse, warn = job
+    if not torch.is_grad_enabled() and _are_plain([*grads.values()]):
+        try:
+            with private.no_autocast():
+                # Each set of results with gradients has a backward pass of its own.
+                check_before_use(job.planned, setting, inputs, reverse, frozenset(grads))
+                return plan.gradients(inputs, reserve, grads, reverse, sizes)
+        except NotNativeError as problem:
+            warn(problem)
+    return _by_the_loop(job, inputs, reserve[: len(plan.forward.random)], needs, grads)
+
+
+def _are_plain(grads: Tensors) -> bool:
+    return not (
+        private.transforms_active()
+        or has_tangent(grads)
+        or any(type(grad) is not Tensor or private.is_legacy_batched(grad) for grad in grads)
+    )
+
+
+def _by_the_loop(
+    job: Job, inputs: Tensors, noise: Tensors, needs: Sequence[bool], grads: dict[int, Tensor]
+) -> dict[int, Tensor]:
+    """These gradients can be differentiated again, or mapped."""
+    wanted = list(itertools.compress(range(len(inputs)), needs))
+
+    def rerun(*aliases: Tensor) -> list[Tensor]:
+        given = dict(enumerate(inputs)) | dict(zip(wanted, aliases, strict=True))
+        with replaying(noise, job.reverse):
+            results = job.setting.loop([*given.values()], job.reverse)
+        return [results[i] for i in grads]
+
+    found = pull_back(rerun, [inputs[i] for i in wanted], [*grads.values()])
+    return dict(zip(wanted, found, strict=True))

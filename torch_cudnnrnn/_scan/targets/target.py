@@ -1,0 +1,32 @@
+"""What a plan asks of a target: to run the part of a loop that goes step by step."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Protocol
+
+from torch import Tensor
+
+from ..graph.loop import Loop
+from ..graph.nodes import Node
+from ..sizes import Sizes
+
+Values = dict[Node, Any]  # those that vary have time in front
+
+
+class InnerLoop(Protocol):
+    runs_programs: ClassVar[bool]
+    # The temporaries of torch's stages around it may take so many bytes for a block of steps.
+    block_bytes: ClassVar[int]
+
+    summary: str  # the first line of `explain`
+    nodes: list[Node]  # those that it computes, which include the whole cycle
+    inputs: list[Node]
+    outputs: list[Node]  # each is written to a new tensor
+    axes: Mapping[Node, Any]  # where it has found the batch
+
+    def __init__(self, loop: Loop, axes: Mapping[Node, Any]) -> None:
+        """`axes` are forward's, for a backward loop. It may raise NotNativeError."""
+
+    def run(
+        self, values: Values, states: dict[Node, Tensor], steps: int, reverse: bool, sizes: Sizes
+    ) -> None:
+        """Adds its outputs to `values`, and replaces the `states` by new tensors of the last."""
