@@ -41,7 +41,7 @@ def autograd_kernel(*arguments: Any) -> Sequence[Tensor]:
         return checked_reference(call)
     if needs_gradient(tensors) or private.below_autograd is None:
         return run_with_gradients(call)
-    # AOTInductor turns an empty list into None, and older exported programs hold one.
+    # AOTInductor turns an empty list into None, and stored programs may hold one.
     if traced and not call.states and call.batch_sizes is None and call.input.dim() == 3:
         arguments = replace(call, states=initial_states(call))
     with private.below_autograd():
