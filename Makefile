@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CHECK := PYTHONPATH=scripts $(BIN)/python -m checks.
 CPP_FILES = $(shell find csrc scripts tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: build demo test lint format sanitize matrix check-libraries check-install check-aarch64 check-threads check-pretrained check-macos check-windows wheel cudnn-costs benchmark clean
+.PHONY: build demo test test-slow lint format sanitize matrix check-libraries check-install check-aarch64 check-threads check-pretrained check-macos check-windows wheel cudnn-costs benchmark clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -28,8 +28,14 @@ demo: build
 	$(BIN)/python examples/slstm_language_model.py $(if $(TEXT),"$(TEXT)")
 
 # Two workers with spinning threads would fight over a small machine's cores.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+# Between them these two run every test. Only they select by this marker, so pytest alone runs all.
 test: build $(VENV)/test.installed
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: build $(VENV)/test.installed
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/build.installed $(VENV)/lint.installed
 	$(BIN)/ruff check .
@@ -74,7 +80,7 @@ wheel: $(VENV)/build.installed $(VENV)/platforms.installed
 	PYTHONPATH=scripts $(BIN)/python -m building.manylinux
 
 cudnn-costs: build
-	$(CHECK)cudnn_costs
+	PYTHONPATH=scripts:tests/support $(BIN)/python -m checks.cudnn_costs
 
 benchmark: build $(VENV)/benchmark.installed
 	$(BIN)/python scripts/benchmark.py $(ARGS)

@@ -1,4 +1,4 @@
-// All that ties the back end to CUDA. The tests replace device.cpp, to run the rest on host memory.
+// Declares all that ties the back end to CUDA, which device.cpp alone defines.
 #pragma once
 
 #include <cudnn.h>

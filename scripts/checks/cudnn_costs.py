@@ -1,24 +1,22 @@
 """Counts what each kind of call asks of a GPU, on the stand-in with its arithmetic switched off.
 
-All tensors are then in host memory, so here int64 ones play the host's, and the rest the device's.
+All tensors are then in host memory, so int32 lengths and boolean resets play the device's.
 """
 
-import importlib
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
+import stand_in
 import torch
 from bench.timing import heading, row
-from building.native import ROOT
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 import torch_cudnnrnn as cr
-from torch_cudnnrnn._cudnn import runtime, stretches
+from torch_cudnnrnn._cudnn import runtime
 
 STEPS, BATCH, WIDTH = 32, 8, 16
 Run = Callable[[], object]
@@ -68,7 +66,7 @@ def _under_autocast(run: Run) -> Run:
 
 def _new_each_time(**values: Tensor) -> Callable[[], dict[str, Any]]:
     def keywords() -> dict[str, Any]:
-        stretches.forget()  # as for values not seen before
+        stand_in.forget_plans()  # The call then costs what one with new values would.
         return values
 
     return keywords
@@ -105,9 +103,6 @@ class _Transfers:
     def __init__(self) -> None:
         self.waits = 0
         self.uploaded: list[int] = []
-
-    def on_host(self, tensor: Tensor) -> bool:
-        return tensor.dtype == torch.int64
 
     def wait_for(self, device: torch.device) -> None:
         self.waits += 1
@@ -167,18 +162,21 @@ def _bytes_copied(event: _Event, events: list[_Event], allocations: list[tuple[i
     )
 
 
-def measure(stand_in: Any, make: Callable[[], Run], timed_runs: int = 0) -> tuple[Cost, float]:
+def measure(make: Callable[[], Run], timed_runs: int = 0) -> tuple[Cost, float]:
     """The counts for one call after a warm-up, and the median microseconds of further ones."""
     transfers = _Transfers()
-    names = ("on_host", "wait_for", "download", "upload")
-    with mock.patch.multiple(runtime, **{name: getattr(transfers, name) for name in names}):
+    counting = {name: getattr(transfers, name) for name in ("wait_for", "download", "upload")}
+    with (
+        mock.patch.multiple(runtime, **counting),
+        stand_in.as_if_on_device(torch.int32, torch.bool),
+    ):
         stand_in.set(no_arithmetic=0)
         run = make()
         run()
         stand_in.set(no_arithmetic=1)
         stand_in.reset_counters()
         transfers.waits, transfers.uploaded = 0, []
-        stretches.forget()
+        stand_in.forget_plans()
         events, allocations = _operations(run)
         outermost = [e for e in events if not any(other.holds(e) for other in events)]
         calls = ("training_forwards", "inference_forwards", "backward_data_calls")
@@ -189,7 +187,7 @@ def measure(stand_in: Any, make: Callable[[], Run], timed_runs: int = 0) -> tupl
             len(outermost) + len(uploaded),
             sum(_bytes_copied(e, events, allocations) for e in outermost) + sum(uploaded),
             transfers.waits + reads,
-            stretches.plans_made(),
+            stand_in.plans_made(),
         )
         times = []
         for _ in range(timed_runs):
@@ -200,16 +198,11 @@ def measure(stand_in: Any, make: Callable[[], Run], timed_runs: int = 0) -> tupl
 
 
 def main() -> None:
-    sys.path.append(str(ROOT / "tests/support"))
-    stand_in = importlib.import_module("stand_in")
     torch.set_num_threads(1)
     cr.show_config()
     columns = ("cuDNN calls", "Other operations", "Bytes copied", "Waits", "Plans", "Host µs")
     with stand_in.installed():
-        rounds = [
-            {name: measure(stand_in, make, 100) for name, make in kinds().items()}
-            for _ in range(15)
-        ]
+        rounds = [{name: measure(make, 100) for name, make in kinds().items()} for _ in range(15)]
     heading("On the stand-in, not a GPU", "Call", *columns)
     for name, (cost, _) in rounds[0].items():
         row(name, *cost, round(min(found[name][1] for found in rounds)))

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import stand_in
 import torch
-from cases import Case, assert_same
+from cases import Case, assert_near_exact, assert_same
 from stand_in import ALL, bit
 from torch import nn
 
@@ -97,10 +97,12 @@ def test_auto_follows_torchs_conditions(on_stand_in, case, dtype, gpu, inference
 def test_a_refusal_falls_back_on_standard_and_is_remembered(on_stand_in, algorithm, refusal):
     stand_in.set(slow_algorithms=bit("standard"), **refusal)
     for case in (Case(steps=8), Case(steps=12)):
-        assert_same(case.run(layer_with(case, algorithm)), case.expected(), 1e-4)
+        assert_near_exact(
+            case.run(layer_with(case, algorithm)), torch.float32, case.expected(), 1e-4
+        )
     case.run(layer_with(case, algorithm))
     stand_in.reset_counters()
-    assert_same(case.run(layer_with(case, algorithm)), case.expected(), 1e-4)
+    assert_near_exact(case.run(layer_with(case, algorithm)), torch.float32, case.expected(), 1e-4)
     assert (last_used(), stand_in.get("training_forwards")) == ("standard", 1)
 
 
@@ -129,7 +131,8 @@ def test_autotune_times_similar_lengths_once(on_stand_in):
 def test_every_algorithm_computes_the_same_function(device, algorithm, lengths):
     case = Case(input_size=32, hidden=32, bidirectional=False, lengths=lengths)
     for sized in (case, dataclasses.replace(case, batch=2, lengths=None)):
-        assert_same(sized.run(layer_with(case, algorithm, device)), sized.expected(), 1e-4)
+        found = sized.run(layer_with(case, algorithm, device))
+        assert_near_exact(found, torch.float32, sized.expected(), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -187,9 +190,10 @@ def test_backward_keeps_forwards_algorithm(on_stand_in):
     stand_in.set(slow_algorithms=ALL & ~bit("persist_static"))
     layer, x = layer_with(Case(), "autotune"), Case().inputs(dtype=torch.float32)[0]
     output = layer(x)[0]
-    algorithms.forget()
+    stand_in.forget_algorithms()
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         found = torch.autograd.grad(output.sum(), x)
+    assert last_used() == STATIC
     assert_same(
         found, torch.autograd.grad(Case().layer(nn, dtype=torch.float32)(x)[0].sum(), x), 1e-5
     )

@@ -9,14 +9,23 @@ from unittest import mock
 import pytest
 import stand_in
 import torch
-from cases import SAMPLES, Case, assert_same, cases, flat, on_reference, with_gradients
+from cases import (
+    SAMPLES,
+    Case,
+    assert_near_exact,
+    assert_same,
+    cases,
+    flat,
+    on_reference,
+    with_gradients,
+)
 from hypothesis import given
 from operators import operator_call
 from stand_in import ALL
 from torch import nn
 
 import torch_cudnnrnn as cr
-from torch_cudnnrnn._cudnn import algorithms, driver, oversized, runtime
+from torch_cudnnrnn._cudnn import driver, oversized, runtime
 
 
 @pytest.mark.skipif(bool(stand_in.why_unavailable()), reason="cuDNN's headers are not installed")
@@ -88,7 +97,7 @@ def test_all_lengths_zero(cudnn_device):
 
 @given(case=cases(small=True))
 def test_long_sequences_are_cut_into_pieces(cudnn_device, case):
-    algorithms.forget()
+    stand_in.forget_algorithms()
     with mock.patch.object(oversized, "MOST_STEPS", 1 + case.seed % 2):
         found = case.run(case.layer(device=cudnn_device))
     assert_same(found, case.expected(cudnn_device))
@@ -97,7 +106,7 @@ def test_long_sequences_are_cut_into_pieces(cudnn_device, case):
 @given(case=cases(small=True))
 def test_too_many_gates_are_cut_into_pieces(cudnn_device, case):
     layer = case.layer(device=cudnn_device)
-    algorithms.forget()
+    stand_in.forget_algorithms()
     width = (1 + case.bidirectional) * layer.weight_hh_l0.shape[0]
     most = width * (1 + case.seed % 8)
     with (
@@ -107,6 +116,7 @@ def test_too_many_gates_are_cut_into_pieces(cudnn_device, case):
         found = case.run(layer)
     calls = [c.args[0] for c in forward.call_args_list if c.args[0].hidden_size == case.hidden]
     gates = [c.input.shape[:-1].numel() * (1 + c.bidirectional) * len(c.weights[0]) for c in calls]
+    assert gates or not any(case.lengths)
     assert max(gates, default=0) <= most
     assert_same(found, case.expected(cudnn_device))
 
@@ -193,8 +203,7 @@ def test_without_cudnn_it_warns_and_still_works(on_stand_in, case):
 def test_bfloat16_runs_in_float32_on_older_gpus(on_stand_in):
     with mock.patch.object(runtime, "supports_bfloat16", lambda device: False):
         found = Case().run(Case().layer(dtype=torch.bfloat16))
-    assert {tensor.dtype for tensor in found} == {torch.bfloat16}
-    assert_same(found, Case().expected(), 0.05)
+    assert_near_exact(found, torch.bfloat16, Case().expected(), 0.05)
 
 
 def test_tf32_is_on_while_nobody_has_touched_the_switches():

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import stand_in
 import torch
-from cases import CELLS, Case, assert_same, flat
+from cases import CELLS, Case, assert_near_exact, assert_same, flat
 from stand_in import ALL, bit
 from torch.utils.checkpoint import checkpoint
 
@@ -31,7 +31,7 @@ def run_twice_with_one_warning(case, pattern, dtype=torch.float64, algorithm="au
     with pytest.warns(UserWarning, match=pattern) as caught:
         found = [case.run(layer) for _ in range(2)]
     assert len(caught) == 1
-    assert_same(found, [case.expected()] * 2, DTYPES[dtype][1])
+    assert_near_exact(found, dtype, [case.expected()] * 2, DTYPES[dtype][1])
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -106,9 +106,13 @@ def test_a_cudnn_that_disagrees_is_bypassed_with_one_warning(on_stand_in, switch
 
 def test_a_wrong_clip_gradient_leaves_inference_on_cudnn(on_stand_in):
     stand_in.set(clip_passes_gradient=1)
+    layer = cr.LSTM(2, 3, cell_clip=0.1)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("error")
-        cr.LSTM(2, 3, cell_clip=0.1)(torch.ones(4, 2))
+        layer(torch.ones(4, 2))
+        stand_in.reset_counters()
+        layer(torch.ones(4, 2))
+    assert stand_in.get("inference_forwards") == 1
 
 
 def test_a_cudnn_that_clips_nan_upwards_is_bypassed(on_stand_in):

@@ -15,7 +15,7 @@ from hypothesis import given
 from torch import nn
 
 import torch_cudnnrnn as cr
-from torch_cudnnrnn._cudnn import block, runtime
+from torch_cudnnrnn._cudnn import block
 
 WEIGHTS, STATE = 17408, 1024  # bytes
 EXPECTED = {
@@ -35,7 +35,7 @@ EXPECTED = {
 
 @pytest.mark.parametrize("kind", cudnn_costs.kinds())
 def test_the_counts(on_stand_in, fresh_compiler, kind):
-    assert cudnn_costs.measure(stand_in, cudnn_costs.kinds()[kind])[0] == EXPECTED[kind]
+    assert cudnn_costs.measure(cudnn_costs.kinds()[kind])[0] == EXPECTED[kind]
 
 
 def test_an_eager_call_passes_through_no_python_kernel(on_stand_in):
@@ -43,7 +43,8 @@ def test_an_eager_call_passes_through_no_python_kernel(on_stand_in):
         Case().run(layer := Case().layer())
         layer.requires_grad_(False)(Case().inputs()[0].detach())
     names = {event.name for event in found.events() if "torch_cudnnrnn::" in event.name}
-    assert names <= {f"torch_cudnnrnn::{n}" for n in ("check", "cudnn_forward", "cudnn_backward")}
+    names.discard("torch_cudnnrnn::check")
+    assert names == {"torch_cudnnrnn::cudnn_forward", "torch_cudnnrnn::cudnn_backward"}
 
 
 def storages(tensors):
@@ -160,7 +161,8 @@ def test_autocast_rounds_the_weights_to_its_own_dtype(cudnn_device, dtype, case)
     assert [t.dtype for t in found] == [dtype] * 3 + [torch.float32] * (len(found) - 3)
     torch.manual_seed(0)
     results = case.call(layer.to(dtype), *(t.to(dtype) for t in inputs))
-    assert_same(found, with_gradients(results, list(layer.parameters())), 1e-2)
+    expected = with_gradients(results, list(layer.parameters()))
+    assert_same(found, [*expected[:3], *[grad.float() for grad in expected[3:]]], 1e-2)
 
 
 def test_persist_dynamic_compiles_once_for_all_threads(on_stand_in):
@@ -179,7 +181,7 @@ def test_persist_dynamic_compiles_once_for_all_threads(on_stand_in):
 @given(case=cases(small=True, dropout=False))
 def test_one_step_with_resets(cudnn_device, case):
     case = dataclasses.replace(case, steps=1, lengths=None, packed=False, reset_rate=0.5)
-    with mock.patch.object(runtime, "on_host", lambda t: t.is_cpu and t.dtype != torch.bool):
+    with stand_in.as_if_on_device(torch.bool):
         found = case.run(case.layer(device=cudnn_device))
     assert_same(found, case.expected(cudnn_device))
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import SAMPLES, Case, assert_same, threaded, with_gradients
+from cases import SAMPLES, Case, assert_near_exact, assert_same, threaded, with_gradients
 from torch import nn
 
 import torch_cudnnrnn as cr
@@ -93,7 +93,7 @@ class Encoded(torch.utils.data.Dataset):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_data_loader_workers(method):
     dataset = Encoded()
     dataset.layer, dataset.x = cr.LSTM(64, 128), torch.randn(12, 8, 64)
@@ -105,6 +105,7 @@ def test_data_loader_workers(method):
         assert_same(list(loader), [expected] * 2, 1e-6)
 
 
+@pytest.mark.slow
 def test_fewer_threads_than_torch_asked_for(monkeypatch):
     monkeypatch.setenv("OMP_THREAD_LIMIT", "2")
     script = "from cases import *; c = Case(hidden=70)\n"
@@ -122,7 +123,7 @@ def test_repeated_runs_are_bit_identical(plan):
     with threaded(*plan):
         runs = [LARGE.run(layer) for _ in range(5)]
     assert_same(runs[1:], runs[:1] * 4, 0)
-    assert_same(runs[0], LARGE.expected(), 1e-4)
+    assert_near_exact(runs[0], torch.float32, LARGE.expected(), 1e-4)
 
 
 def test_a_hundred_thousand_steps():
@@ -132,6 +133,7 @@ def test_a_hundred_thousand_steps():
         assert (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max()
 
 
+@pytest.mark.slow
 def test_a_reserve_of_more_than_2_to_the_31_bytes():
     layer, row = cr.LSTM(1, 16, dtype=torch.float64), torch.randn(1000, 1, 1, dtype=torch.float64)
     outcomes = []
@@ -148,8 +150,15 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
+@pytest.mark.slow
 @linux_only
 def test_memory_is_flat_over_20000_steps():
+    """It has a process of its own, since what other tests leave on the heap moves by megabytes."""
+    script = _with_paths("import test_load; test_load.train_and_watch_the_memory()")
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=600)
+
+
+def train_and_watch_the_memory():
     layers = [
         case.layer(dtype=torch.float32)
         for case in (*SAMPLES.values(), Case(clip=(-1, 1), hidden=32))
@@ -163,7 +172,7 @@ def test_memory_is_flat_over_20000_steps():
             output.sum().backward()
         if step in (3999, 23_999):
             sizes.append(resident_bytes())
-    assert sizes[1] - sizes[0] < 2**20  # 50 bytes a step
+    assert sizes[1] - sizes[0] < 2**20, sizes  # That would be 50 bytes a step.
 
 
 _UNDER_A_CAP = """

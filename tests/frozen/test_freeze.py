@@ -8,7 +8,7 @@ import warnings
 import pytest
 import safetensors.torch
 import torch
-from cases import assert_same
+from cases import COMPILERS, assert_near_exact, assert_same
 from frozen_oracle import PRECISIONS
 from hypothesis import given
 from hypothesis import strategies as st
@@ -237,7 +237,7 @@ def test_forward_mode_is_refused():
         cr.freeze(nn.GRU(4, 3))(forward_ad.make_dual(X, X))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", COMPILERS)
 def test_compile(fresh_compiler, backend):
     frozen = cr.freeze(Model(), precision="int8")
     compiled = torch.compile(frozen.rnn, fullgraph=True, backend=backend, dynamic=True)
@@ -302,7 +302,7 @@ def test_a_model_in_another_dtype_stays_callable():
     model = Model().double().eval()
     with pytest.warns(UserWarning, match=r"call model\.float\(\) first"):
         assert_same(cr.freeze(model)(X.double()), model(X.double()))
-    assert_same(cr.freeze(model.rnn)(X), model.rnn(X.double()), 1e-6)
+    assert_near_exact(cr.freeze(model.rnn)(X), torch.float32, model.rnn(X.double()), 1e-6)
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")

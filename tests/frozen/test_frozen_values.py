@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import frozen_oracle
 import pytest
 import torch
-from cases import CELLS, Case, assert_same, cases, flat, threaded
+from cases import CELLS, Case, assert_near_exact, assert_same, cases, flat, threaded
 from frozen_oracle import PRECISIONS
 from hypothesis import given
 from hypothesis import strategies as st
@@ -80,7 +80,7 @@ def test_int8_does_not_saturate(isa, depth):
     x = torch.cat([torch.stack(signs), -torch.stack(signs)]) + 0.001
     exact = torch.stack([frozen_oracle.rounded(row.double(), "int8") for row in x])
     expected = exact @ frozen_oracle.stored(weight, "int8").t()
-    assert_same(linear_by_int8(weight, x), expected, 1e-5)
+    assert_near_exact(linear_by_int8(weight, x), torch.float32, expected, 1e-5)
     assert (expected - x @ weight.t()).abs().max() <= 0.02 * depth
 
 

@@ -13,15 +13,20 @@ from torch.utils.flop_counter import FlopCounterMode
 each_sample = pytest.mark.parametrize("case", SAMPLES.values(), ids=SAMPLES)
 
 
-@each_sample
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("compiled", [False, True])
-def test_autocast(device, fresh_compiler, case, dtype, compiled):
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *[(name, backend) for name in SAMPLES for backend in (None, "aot_eager")],
+        pytest.param("lstm", "inductor", marks=pytest.mark.slow),
+    ],
+)
+def test_autocast(device, fresh_compiler, name, backend, dtype):
+    case = SAMPLES[name]
     model = Model(case.layer(device=device, dtype=torch.float32))
     arguments = model_arguments(case, device, torch.float32)
-    backend = "inductor" if case is SAMPLES["lstm"] else "aot_eager"
     with torch.autocast(device, dtype):
-        results = (torch.compile(model, fullgraph=True, backend=backend) if compiled else model)(
+        results = (torch.compile(model, fullgraph=True, backend=backend) if backend else model)(
             **arguments
         )
     found = with_gradients(
@@ -30,7 +35,7 @@ def test_autocast(device, fresh_compiler, case, dtype, compiled):
     assert [t.dtype for t in found] == [dtype] * len(results) + [torch.float32] * (
         len(found) - len(results)
     )
-    assert_same(found, run_model(model, arguments), 8 * torch.finfo(dtype).eps)
+    assert_same([t.float() for t in found], run_model(model, arguments), 8 * torch.finfo(dtype).eps)
 
 
 def test_autocast_takes_a_half_input_and_leaves_float64_alone():

@@ -9,6 +9,7 @@ from cases import (
     CELLS,
     LAYOUTS,
     as_list,
+    assert_near_exact,
     assert_same,
     make_cell,
     plans,
@@ -88,9 +89,8 @@ def test_narrower_dtypes(cell, dtype):
     ours, x = make_cell(cell, 20, 33).to(dtype), torch.randn(5, 20).to(dtype)
     exact = cr.revert(copy.deepcopy(ours)).double()
     found = with_gradients(as_list(ours(x)), list(ours.parameters()))
-    assert {tensor.dtype for tensor in found} == {dtype}
     expected = with_gradients(as_list(exact(x.double())), list(exact.parameters()))
-    assert_same(found, expected, 8 * torch.finfo(dtype).eps)
+    assert_near_exact(found, dtype, expected, 8 * torch.finfo(dtype).eps)
 
 
 def penalty(f, x, parameters):

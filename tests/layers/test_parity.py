@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from cases import CELLS, Case, assert_same, cases, on_reference, plans, threaded
+from cases import CELLS, Case, assert_near_exact, assert_same, cases, on_reference, plans, threaded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -54,7 +54,7 @@ def test_a_few_units_and_many_sequences(isa, case, hidden, copies, plan):
         assert_same(case.run(case.layer()), expected)
         with torch.no_grad():
             inferred = case.call(case.layer(dtype=torch.float32), *case.inputs(dtype=torch.float32))
-    assert_same(inferred, expected[: len(inferred)], 1e-4)
+    assert_near_exact(inferred, torch.float32, expected[: len(inferred)], 1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -108,6 +108,7 @@ def test_gradcheck(device_per_isa, case, plan):
         assert torch.autograd.gradcheck(function, tensors, fast_mode=True, nondet_tol=1e-12)
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 3)
 @given(case=cases(small=True))
 def test_gradgradcheck(device, case):

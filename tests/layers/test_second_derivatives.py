@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from cases import as_list, assert_same, make_layer, on_reference, with_gradients
+from cases import as_list, assert_near_exact, assert_same, make_layer, on_reference, with_gradients
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
@@ -75,4 +75,5 @@ def test_other_dtypes(dtype, tolerance):
     x, _ = inputs(layer, dtype)
     with only_by_scan():
         found = penalty_gradients(layer, x, [], slice(1))
-    assert_same(found, penalty_gradients(layer.double(), x.double(), [], slice(1)), tolerance)
+    exact = penalty_gradients(layer.double(), x.double(), [], slice(1))
+    assert_near_exact(found, dtype, exact, tolerance)

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from cases import as_list, assert_same, make_layer, with_gradients
+from cases import as_list, assert_near_exact, assert_same, make_layer, with_gradients
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -267,11 +267,12 @@ def test_half_precision(dtype):
     with torch.autocast("cpu", enabled=dtype is None):
         found = layer(x)[0]
     found.sum().backward()
-    assert found.dtype == torch.bfloat16
-    assert_same(found, layer.float()(x.float())[0], 0.01)
+    assert_near_exact(found, torch.bfloat16, layer.float()(x.float())[0], 0.01)
 
 
-@pytest.mark.parametrize("variant", ["lstm with all", "gru reset before"])
+@pytest.mark.parametrize(
+    "variant", [pytest.param("lstm with all", marks=pytest.mark.slow), "gru reset before"]
+)
 def test_compile_and_export(variant, fresh_compiler):
     layer, x, hx, masks = problem(variant, layers=1)
     masks["lengths"] = torch.tensor(masks["lengths"])
@@ -352,12 +353,12 @@ def test_an_activation_that_works_in_place():
 
 def test_an_activation_with_half_precision_weights():
     layer, x = cr.GRU(4, 4, activation=nn.PReLU()).bfloat16(), torch.randn(5, 3, 4).bfloat16()
-    assert_same(layer(x), layer.float()(x.float()), 0.03)
+    assert_near_exact(layer(x), torch.bfloat16, layer.float()(x.float()), 0.03)
     with pytest.raises(ValueError, match="an activation with weights"):
         cr.interop.to_keras(layer)
 
 
-@pytest.mark.parametrize("dynamic", [True, None])
+@pytest.mark.parametrize("dynamic", [pytest.param(True, marks=pytest.mark.slow), None])
 def test_a_rate_that_changes_under_compile(dynamic, fresh_compiler):
     layer, x = cr.GRU(4, 4, zoneout=0.2).eval(), torch.randn(5, 3, 4)
     compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")

@@ -5,10 +5,12 @@ import copy
 import dataclasses
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_cudnnrnn as cr
 from torch_cudnnrnn._core.native import ops
@@ -16,6 +18,8 @@ from torch_cudnnrnn._frontend import stack
 from torch_cudnnrnn._reference.rnn import reference
 
 CELLS = ["lstm", "gru", "rnn_tanh", "rnn_relu"]
+# Inductor writes and compiles C++ for a graph with torch's own arithmetic, which takes seconds.
+COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 LAYOUTS = ["dense", "transposed", "sliced", "misaligned"]
 
 
@@ -70,9 +74,14 @@ def threaded(threads, team=0, block=0):
 
 
 def assert_same(found, expected, tolerance=1e-10):
-    torch.testing.assert_close(
-        found, expected, rtol=tolerance, atol=tolerance, check_device=False, check_dtype=False
-    )
+    """Structures, shapes and dtypes must match. Devices need not, as oracles run on the CPU."""
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, check_device=False)
+
+
+def assert_near_exact(found, dtype, exact, tolerance):
+    """Holds results that must all be of `dtype` against an oracle that computed in a wider one."""
+    assert {tensor.dtype for tensor in tree_leaves(found)} == {dtype}
+    assert_same(*tree_map(torch.Tensor.double, (found, exact)), tolerance)
 
 
 def with_gradients(results, inputs):

@@ -30,12 +30,6 @@ _settled: dict[Any, Choice] = {}
 _tuning = threading.Lock()  # Two threads timing at once would spoil each other's figures.
 
 
-def forget() -> None:
-    for remembered in (_trials, _winners, _settled):
-        remembered.clear()
-    _warn.cache_clear()
-
-
 def _remember(table: dict[Any, Any], key: Any, value: Any) -> None:
     if len(table) >= _MOST_REMEMBERED:
         table.clear()

@@ -28,7 +28,7 @@ def with_steps_on_host(call: Call) -> Call:
         return call
     resets = call.resets
     stays = resets is not None and resets.dtype == torch.bool and resets.device == call.input.device
-    if stays and _is_one_step(call) and not runtime.on_host(resets):  # type: ignore[arg-type]
+    if stays and _is_one_step(call) and not resets.is_cpu:  # type: ignore[union-attr]
         return call
     if runtime.capturing_graph(call.input.device):
         raise RuntimeError(
@@ -36,8 +36,7 @@ def with_steps_on_host(call: Call) -> Call:
             "only one step may have resets, as booleans on the device"
         )
     lengths, resets = (
-        t if t is None or runtime.on_host(t) else runtime.download(t)
-        for t in (call.lengths, resets)
+        t if t is None or t.is_cpu else runtime.download(t) for t in (call.lengths, resets)
     )
     same = lengths is call.lengths and resets is call.resets
     return call if same else replace(call, lengths=lengths, resets=resets)
@@ -83,7 +82,7 @@ class OneStep(Unchanged):
     """The resets of a single step only zero some initial states, so the host need not see them."""
 
     def __init__(self, call: Call, resets: Tensor) -> None:
-        if runtime.on_host(resets):
+        if resets.is_cpu:
             resets = runtime.upload(resets.detach() != 0, call.input.device)
         if call.bidirectional:  # the reverse direction has ended before it meets this reset
             resets = torch.cat([resets, torch.zeros_like(resets)]).repeat(call.num_layers, 1)

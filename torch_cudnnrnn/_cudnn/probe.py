@@ -51,20 +51,15 @@ Runner = Callable[[Call, Setting], list[Tensor]]
 _faults: dict[tuple[Any, ...], str | None] = {}
 
 
-def forget() -> None:
-    _faults.clear()
-    _torch_is_right.cache_clear()
-
-
 def _setting(call: Call, algorithm: int, math_type: int, training: bool) -> tuple[Any, ...]:
-    """A Setting's values. Every call comes here, and naming them would cost more."""
+    """Returns a Setting's values as a plain tuple, which costs less, since every call is here."""
     x, clips = call.input, call.clip_min is not None
     kind = (call.cell, call.proj_size > 0, call.bias, call.skip_input, clips, call.clip_nan)
     return x.device, x.dtype, *kind, algorithm, math_type, training
 
 
 def fault(call: Call, algorithm: int, math_type: int, training: bool) -> str | None:
-    """How the algorithm fails this kind of call, if it does."""
+    """Says how the algorithm fails this kind of call, if it does."""
     key = _setting(call, algorithm, math_type, training)
     try:
         return _faults[key]
@@ -72,7 +67,7 @@ def fault(call: Call, algorithm: int, math_type: int, training: bool) -> str | N
         setting = Setting(*key)
     ops.check.default(*call)
     if setting.dtype not in driver.DTYPES:
-        return None  # for the driver to refuse
+        return None  # The driver will refuse it.
     if runtime.capturing_graph(setting.device):
         doubtful = setting.clips or setting.skip_input
         advice = "cell_clip and skip_input cannot be checked during graph capture; warm up first"
@@ -141,7 +136,7 @@ def _differing_aspect(setting: Setting, run: Runner) -> str | None:
 
 
 def agree(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:
-    """By each tensor's norm, and with one wait. NaN never agrees."""
+    """Compares by each tensor's norm, waiting only once for the device. NaN never agrees."""
     verdicts = []
     for ours, truth in zip(found, expected, strict=True):
         truth = truth.to(torch.promote_types(truth.dtype, torch.float32))
@@ -151,7 +146,7 @@ def agree(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float)
 
 
 def tiny_call(setting: Setting) -> Call:
-    """On the host."""
+    """Draws a tiny call of this setting's kind, on the host."""
     generator = torch.Generator().manual_seed(0)  # the user's generator must not move
 
     def draw(shape: Sequence[int]) -> Tensor:
@@ -200,7 +195,7 @@ def _by_autograd(
     dtype: torch.dtype,
     training: bool,
 ) -> list[Tensor]:
-    """What `driver.results_and_gradients` returns, on the host."""
+    """Computes what `driver.results_and_gradients` returns, and brings it to the host."""
 
     def run() -> list[Tensor]:
         leaves = map_differentiable(

@@ -70,14 +70,10 @@ def wait_for(device: torch.device) -> None:
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Without making the host wait for the stream."""
+    """Copies to the device without making the host wait for the stream."""
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
-def on_host(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu
-
-
 def download(tensor: torch.Tensor) -> torch.Tensor:
-    """Makes the host wait for the stream."""
+    """Copies to the host, which has to wait for the stream."""
     return tensor.cpu()

@@ -41,7 +41,7 @@ class Plan(NamedTuple):
 
 
 def plan_for(call: Call) -> Plan | None:
-    """None if the lengths and resets change nothing."""
+    """Returns None if the lengths and resets change nothing."""
     counts = [(call.batch_sizes, torch.int64), (call.lengths, torch.int64)]
     values = [
         None if t is None else t.detach().to("cpu", dtype).resolve_neg().numpy().tobytes()
@@ -115,18 +115,10 @@ def _plan(
     return Plan(count, batches, on_device, *gathers)
 
 
-forget = _plan.cache_clear
-
-
-def plans_made() -> int:
-    """Since they were last forgotten."""
-    return _plan.cache_info().misses
-
-
 def _find_stretches(
     lengths: Indices, step_rows: Indices, reset_rows: Indices
 ) -> tuple[Indices, Indices, Indices, NDArray[np.bool_]]:
-    """The sequence, first step and length of each, in that order, and whether a reset begins it."""
+    """Returns each stretch's sequence, first step and length, and whether a reset begins it."""
     steps = len(step_rows)
     step = np.searchsorted(step_rows, reset_rows, "right") - 1
     owner = reset_rows - step_rows[step]

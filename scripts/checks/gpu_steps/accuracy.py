@@ -4,11 +4,11 @@ import itertools
 import warnings
 from typing import Any
 
+import stand_in
 import torch
 from bench.workload import Workload, grad_mode
 
 import torch_cudnnrnn as cr
-from torch_cudnnrnn._cudnn import algorithms
 
 from . import Entries, attempt
 
@@ -51,7 +51,7 @@ def every_algorithm(device: str) -> Entries:
         _CONTENDERS,
     ):
         workload = Workload("", cell, 6, batch, size, size, layers, dtype=dtype, device=device)
-        algorithms.forget()  # so that each case warns for itself
+        stand_in.forget_algorithms()  # Each case then warns for itself.
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
             error = attempt(_error, workload, mode, name)

@@ -8,7 +8,9 @@ import ctypes
 import functools
 import os
 import re
+import time
 import warnings
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -98,11 +100,35 @@ def get(name):
     return _library().stand_in_get(name.encode())
 
 
+def forget_algorithms():
+    for remembered in (algorithms._trials, algorithms._winners, algorithms._settled):
+        remembered.clear()
+    algorithms._warn.cache_clear()
+
+
+def forget_plans():
+    stretches._plan.cache_clear()
+
+
+def plans_made():
+    """Counts the plans for lengths and resets since they were last forgotten."""
+    return stretches._plan.cache_info().misses
+
+
 def forget():
-    """What the back end has found out about the device."""
-    for module in (probe, algorithms, stretches):
-        module.forget()
+    """Clears all that the back end has found out about the device, be that a real GPU or not."""
+    forget_algorithms()
+    forget_plans()
+    probe._faults.clear()
+    probe._torch_is_right.cache_clear()
     stand_by.warn_off_cudnn.cache_clear()
+
+
+def as_if_on_device(*dtypes):
+    """Makes tensors of these dtypes deny that they are on the host, to play lengths on a GPU."""
+    is_cpu = torch.Tensor.is_cpu.__get__
+    pretended = property(lambda tensor: is_cpu(tensor) and tensor.dtype not in dtypes)
+    return mock.patch.object(torch.Tensor, "is_cpu", pretended)
 
 
 def reset_counters():
@@ -129,12 +155,15 @@ def installed():
         wait_for=lambda device: None,
         upload=lambda tensor, device: tensor,
     )
+    # By this clock a slow algorithm loses to any other, however busy the machine is.
+    clock = SimpleNamespace(perf_counter=lambda: time.perf_counter() + 60 * get("slow_calls"))
+    timing = mock.patch.object(algorithms, "time", clock)
     try:
         # Compiled graphs differ from the CPU engine's in their reserve sizes.
         cache_key = torch.compiler.config.patch(
             cache_key_tag=torch.compiler.config.cache_key_tag + "stand-in"
         )
-        with surroundings, cache_key, mock.patch.dict(BACK_ENDS, cpu=CUDNN):
+        with surroundings, timing, cache_key, mock.patch.dict(BACK_ENDS, cpu=CUDNN):
             yield
     finally:
         library._destroy()

@@ -112,7 +112,9 @@ struct Problem {
     require(net.algorithm == CUDNN_RNN_ALGO_STANDARD || !most_steps || x.steps <= most_steps,
             "persistent algorithms were told to refuse this length", CUDNN_STATUS_NOT_SUPPORTED);
     if (setting("slow_algorithms") >> net.algorithm & 1) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(30));
+      // Autotune's clock charges for each such call. The pause only lets other threads overlap.
+      record("slow_calls", 1, true);
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
     }
   }
 
