@@ -28,6 +28,8 @@ INSTRUCTION_SETS = ops.cpu_targets(None)[1:]
 
 
 def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        return  # The workers of xdist inherit the cache below, and so share their cold compiles.
     # A compile cache from before a change to backward would hide that change.
     cache = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="inductor-")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))

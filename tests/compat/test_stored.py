@@ -55,6 +55,7 @@ def test_exported_program(folder):
     check(folder, "lstm", lambda x, lengths, resets: program(x, lengths=lengths, resets=resets))
 
 
+@pytest.mark.slow
 def test_exported_program_under_aot_inductor(folder, tmp_path):
     record, program = torch.load(folder / "expected.pt"), torch.export.load(folder / "program.pt2")
     path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
@@ -64,7 +65,7 @@ def test_exported_program_under_aot_inductor(folder, tmp_path):
 
 
 def test_frozen_modules(folder, isa):
-    if folder.name in ("v1", "v2", "v3"):
+    if folder.name == "v1":
         pytest.skip("there was no freeze yet")
     records = torch.load(folder / "frozen.pt", weights_only=False)
     for (_, precision), (source, frozen, state, x, expected) in records.items():

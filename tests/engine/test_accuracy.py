@@ -1,5 +1,7 @@
 """Rounding error, beside torch.nn's."""
 
+import functools
+
 import pytest
 import torch
 from cases import CELLS, Case, assert_same
@@ -20,6 +22,12 @@ def saturate(layer):
     return layer
 
 
+@functools.cache
+def on_torch_nn(case, prepare, device, dtype):
+    """Every instruction set and the stand-in are held against the same slow run."""
+    return [tensor.detach() for tensor in case.run(prepare(case.layer(nn, device, dtype)))]
+
+
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize(
     ("steps", "prepare"),
@@ -28,8 +36,8 @@ def saturate(layer):
 )
 def test_float32_error_is_within_four_times_torchs(device_per_isa, cell, steps, prepare):
     case = Case(cell, steps, batch=4, input_size=20, hidden=36, layers=1)
-    exact = case.run(prepare(case.layer(nn)))
-    theirs = case.run(prepare(case.layer(nn, device_per_isa, torch.float32)))
+    exact = on_torch_nn(case, prepare, "cpu", torch.float64)
+    theirs = on_torch_nn(case, prepare, device_per_isa, torch.float32)
     ours = case.run(prepare(case.layer(cr, device_per_isa, torch.float32)))
     for mine, torchs, truth in zip(ours, theirs, exact, strict=True):
         assert rms(mine.cpu() - truth) <= max(4 * rms(torchs.cpu() - truth), 1e-6)

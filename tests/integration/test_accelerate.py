@@ -144,7 +144,9 @@ def test_unusual_calls_give_torchs_results_and_errors(use):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("make", [nn.LSTM, nn.RNN, nn.GRUCell])
+@pytest.mark.parametrize(
+    "make", [*[pytest.param(m, marks=pytest.mark.slow) for m in (nn.LSTM, nn.RNN)], nn.GRUCell]
+)
 def test_what_is_recorded_stays_torchs(make, tmp_path):
     module = make(5, 2).eval()
     example = (X if isinstance(module, nn.RNNBase) else X[0],)

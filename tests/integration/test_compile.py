@@ -50,6 +50,7 @@ def test_one_dynamic_graph_serves_all_sizes_and_lengths(device, case):
         assert_same(compiled(**arguments), model(**arguments))
 
 
+@pytest.mark.slow
 def test_dropout_in_a_full_graph(device):
     case = Case("gru", steps=20, dropout=0.5)
     model, arguments = Model(case.layer(device=device)), model_arguments(case, device)
@@ -63,11 +64,22 @@ def test_dropout_in_a_full_graph(device):
     assert_same(found, expected_of_model(model, arguments))
 
 
-@pytest.mark.parametrize("lengths", [(4, 3, 1), (2, 4, 3)], ids=["sorted", "unsorted"])
-@pytest.mark.parametrize("has_hx", [False, True])
-def test_packed_sequences(device, lengths, has_hx):
+@pytest.mark.parametrize(
+    ("lengths", "has_hx", "backend"),
+    [
+        pytest.param((2, 4, 3), False, "aot_eager", id="unsorted-False-aot_eager"),
+        *[
+            pytest.param(
+                lengths, has_hx, "inductor", id=f"{order}-{has_hx}-inductor", marks=pytest.mark.slow
+            )
+            for order, lengths in [("sorted", (4, 3, 1)), ("unsorted", (2, 4, 3))]
+            for has_hx in (False, True)
+        ],
+    ],
+)
+def test_packed_sequences(device, lengths, has_hx, backend):
     case = Case(lengths=lengths, packed=True, has_hx=has_hx)
-    compiled = torch.compile(case.layer(device=device))
+    compiled = torch.compile(case.layer(device=device), backend=backend)
     for given in (case, dataclasses.replace(case, batch=4, lengths=(*lengths, 1))):
         assert_same(given.run(compiled), given.expected())
 
@@ -156,7 +168,9 @@ def test_torchs_own_layers_are_still_refused_by_dynamo():
         torch.compile(lambda x: theirs(ours(x)[0]), fullgraph=True, backend="eager")(x)
 
 
-@pytest.mark.parametrize("first", ["", "import torch._dynamo"])
+@pytest.mark.parametrize(
+    "first", ["", pytest.param("import torch._dynamo", marks=pytest.mark.slow)]
+)
 def test_it_compiles_whenever_dynamo_is_imported_and_never_imports_it(first):
     script = f"""{first}
 import sys, torch

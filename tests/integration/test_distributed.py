@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 from building import native
@@ -61,11 +62,13 @@ def one_rank(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp2(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(one_rank, (tmp_path / "store",), nprocs=2)
 
 
+@pytest.mark.slow
 def test_the_torchrun_example_learns():
     command = [
         sys.executable,

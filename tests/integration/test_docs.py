@@ -10,7 +10,7 @@ from building.native import ROOT
 
 import torch_cudnnrnn as cr
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def python_blocks(page):
@@ -56,6 +56,7 @@ def run_example(name, *arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "encoding"),
     [("char_language_model.py", "utf-16"), ("slstm_language_model.py", "utf-8")],
@@ -71,10 +72,12 @@ def test_the_demo_learns_and_both_losses_agree(name, encoding, tmp_path):
     assert ours < 3.7
 
 
+@pytest.mark.slow
 def test_the_spiking_network_learns():
     printed = run_example("spiking_network.py", "--steps", "400")
     assert min(map(float, re.findall(r"accuracy (\S+)", printed))) > 0.4  # chance is 0.1
 
 
+@pytest.mark.slow
 def test_the_policy_learns_to_remember():
     assert float(run_example("recurrent_policy.py").split()[-1]) > 0.95

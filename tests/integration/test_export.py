@@ -61,6 +61,7 @@ def test_exported_with_dynamic_length_and_batch(device, case, strict):
         assert_same(run_model(form.module(), arguments), expected_of_model(model, arguments))
 
 
+@pytest.mark.slow
 def test_loaded_in_a_new_process_and_still_differentiable(tmp_path):
     cases = {**SAMPLES, "clipped": Case(input_size=6, skip=True, clip=(-0.3, float("inf")))}
     for name, case in cases.items():
@@ -211,6 +212,7 @@ def test_trace_keeps_the_batch_of_packed_input_open():
     assert_same(traced(*other), run(*other))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [

@@ -16,7 +16,10 @@ CASES = {
     "tanh-skip": Case("rnn_tanh", input_size=6, skip=True, has_hx=False, dropout=0.5),
     "relu-lengths": Case("rnn_relu", lengths=(4, 1, 2), layers=1),
 }
-both_exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
+# An export through Dynamo takes seconds, so the quick suite has one of them.
+both_exporters = pytest.mark.parametrize(
+    "dynamo", [pytest.param(True, marks=pytest.mark.slow), False], ids=["dynamo", "torchscript"]
+)
 
 
 class Positional(Model):
@@ -60,10 +63,16 @@ def assert_runs_like(model, path, arguments):
     assert_same(found, list(model(*arguments.values())), 1e-5)
 
 
-@both_exporters
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_native_nodes_that_run_at_other_sizes(case, dynamo, tmp_path):
-    path = tmp_path / "model.onnx"
+@pytest.mark.parametrize(
+    ("name", "dynamo"),
+    [
+        pytest.param(name, dynamo, marks=[pytest.mark.slow] * (dynamo and name != "gru-lengths"))
+        for name in CASES
+        for dynamo in (True, False)
+    ],
+)
+def test_native_nodes_that_run_at_other_sizes(name, dynamo, tmp_path):
+    case, path = CASES[name], tmp_path / "model.onnx"
     model = export(case, path, dynamo)
     onnx.checker.check_model(path, full_check=True)
     nodes = [node.op_type for node in onnx.load(path).graph.node]
@@ -169,6 +178,7 @@ def test_pack_layer_unpack_under_the_torchscript_exporter(cell, tmp_path):
     assert_runs_like(model, path, tensors_of(dataclasses.replace(case, steps=6, lengths=(6, 3, 5))))
 
 
+@pytest.mark.slow
 def test_from_an_exported_program(tmp_path):
     arguments, path = tensors_of(Case(has_hx=False)), tmp_path / "model.onnx"
     model = Model(Case().layer(dtype=torch.float32)).eval()

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from cases import CELLS, SAMPLES, Case, Model, assert_same, flat
+from cases import CELLS, COMPILERS, SAMPLES, Case, Model, assert_same, flat
 from operators import Recorder
 from oracle import stretch_by_stretch
 from torch import nn
@@ -46,7 +46,7 @@ def test_only_wanted_gradients_are_computed(device, name, wanted):
             tensor.requires_grad_(want)
     leaves = [tensor for tensor in everything if tensor.requires_grad]
     if not leaves:
-        return
+        pytest.skip("this sample has no initial states")
     with Recorder() as recorder:
         found = torch.autograd.grad(case.call(layer, x, *states)[0].sum(), leaves)
     assert len(recorder.calls[-1][1]) == len(leaves)
@@ -102,14 +102,14 @@ def test_cudnn_reads_the_output_so_a_change_is_caught(cudnn_device):
         layer(x)[0].relu_().sum().backward()
 
 
-@pytest.mark.parametrize("route", ["eager", "compiled", "exported", "func", "second order"])
+@pytest.mark.parametrize("route", ["eager", *COMPILERS, "exported", "func", "second order"])
 @pytest.mark.parametrize("name", ["lengths", "resets"])
 def test_buffers_refilled_before_backward(device, fresh_compiler, name, route):
     case = SAMPLES["gru-lengths-resets"]
     model, (x,), keywords = Model(case.layer(device=device)), case.inputs(device), case.keywords()
     buffer = keywords[name].numpy()
-    if route == "compiled":
-        model = torch.compile(model, fullgraph=True)
+    if route in ("aot_eager", "inductor"):
+        model = torch.compile(model, fullgraph=True, backend=route)
     if route == "exported":
         model = torch.export.export(model, (x,), keywords).module()
 

@@ -154,6 +154,20 @@ def test_a_compiled_layer_is_not_compiled_again(fresh_compiler):
     assert len(graphs) == 1
 
 
+def test_the_hooks_on_torchs_cell_leave_a_step_native():
+    def run(self, x):
+        return cr.scan(lambda h, x: (self.cell(x, h),) * 2, H[0], x, strict=True)
+
+    assert "cell" in sections(cr.explain(Holder(run, cell=nn.GRUCell(4, 4)), X))
+
+
+def test_a_compiled_model_that_breaks_its_graph_at_torchs_layer(fresh_compiler):
+    model = Holder(lambda self, x: self.layer(x.sin())[0].cos(), layer=nn.GRU(4, 4))
+    compiled = torch.compile(model, backend="eager")
+    assert "_orig_mod.layer" in sections(cr.explain(compiled, X))
+    assert_same(compiled(X), model(X), 0)
+
+
 class TestOnCudnn:
     def explain(self, device, dtype=torch.float32, keywords=None, **options):
         layer = cr.LSTM(4, 4, device=device, dtype=dtype, **options)

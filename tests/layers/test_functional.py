@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from cases import CELLS, Case, assert_same, cases, description, with_gradients
+from cases import CELLS, COMPILERS, Case, assert_same, cases, description, with_gradients
 from hypothesis import given
 from operators import Recorder
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -162,14 +162,16 @@ def test_seeded_masks_have_the_right_rate_and_are_unrelated(p):
     assert ((masks[0] == 0) & (masks[1] == 0)).float().mean() == pytest.approx(p * p, abs=0.005)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_is_training_false(device, fresh_compiler, compiled):
+@pytest.mark.parametrize("backend", [None, *COMPILERS])
+def test_is_training_false(device, fresh_compiler, backend):
     tensors = tensors_of(Case(), device)
 
     def infer(*tensors):
         return cudnn_rnn(Case(), *tensors, dropout=0.5, is_training=False)
 
-    results = (torch.compile(infer, fullgraph=True) if compiled else infer)(*tensors)
+    results = (torch.compile(infer, fullgraph=True, backend=backend) if backend else infer)(
+        *tensors
+    )
     assert_same(list(results), Case().expected()[:3])
     with pytest.raises(RuntimeError, match="is_training"):
         results[2].sum().backward()
@@ -202,6 +204,7 @@ def test_mxnet_clips_nan(device):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "case", "options"),
     [

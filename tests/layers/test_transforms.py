@@ -255,7 +255,9 @@ def test_a_jvp_in_another_thread_changes_nothing(device):
     assert_same(torch.autograd.grad(during, x), theirs)
 
 
-@pytest.mark.parametrize("name", ["per_sample_gradients", "jvp", "vmap_inputs"])
+@pytest.mark.parametrize(
+    "name", ["per_sample_gradients", pytest.param("jvp", marks=pytest.mark.slow), "vmap_inputs"]
+)
 def test_transform_inside_a_full_graph(fresh_compiler, name):
     f, w, x = functional(SAMPLES["gru-lengths-resets"], "cpu")
     compiled = torch.compile(
