@@ -1,8 +1,12 @@
 """Torch's private names that we use: each exists and does what we think, and none is vital."""
 
+import gc
+import math
 import subprocess
 import sys
+import weakref
 
+import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
@@ -82,6 +86,66 @@ def test_what_scan_asks_about_operators_and_storage():
     assert not private.has_vmap_rule(aten._weight_norm_interface_backward.default)
     with private.below_autograd(), private.as_outside_any_kernel():
         assert (2 * x.requires_grad_()).requires_grad
+
+
+def test_what_scan_asks_about_modes_hooks_and_backward():
+    with torch.device("cpu"):
+        assert not private.has_function_mode()
+    with torch.overrides.BaseTorchFunctionMode():
+        assert private.has_function_mode()
+    x, seen = torch.ones((), requires_grad=True), []
+    assert not private.has_hooks(x)
+    x.register_hook(lambda _: seen.append(private.in_backward_pass()))
+    assert private.has_hooks(x)
+    x.sin().backward()
+    assert [*seen, private.in_backward_pass()] == [True, False]
+
+
+def test_our_dispatch_modes_and_explicit_scans_import_no_dynamo():
+    program = """
+import sys, torch
+from torch_cudnnrnn._core import private
+class Negating(private.DispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return -op(*args, **kwargs)
+with Negating():
+    ones = private.outside_dynamo(torch.ones)(2)
+assert ones.tolist() == [-1, -1] and "torch._dynamo" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_what_is_kept_outside_dynamo_or_with_its_code():
+    class Thing:
+        pass
+
+    things, asks = [], private.outside_dynamo(lambda: torch.compiler.is_dynamo_compiling())
+
+    def back_end(module, example):
+        things.append(weakref.ref(thing := Thing()))
+        private.keep_with_compiled_code(thing)
+        return module
+
+    assert torch.compile(lambda x: (x + 1, asks()), backend=back_end)(torch.ones(1))[1] is False
+    gc.collect()
+    assert things[0]() is not None
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_math_on_symbols_ties_no_graph_to_a_float():
+    graphs = []
+
+    def back_end(module, example):
+        graphs.append(module)
+        return module
+
+    scaled = torch.compile(lambda x, tau: x * math.exp(-1 / tau), backend=back_end, fullgraph=True)
+    with private.careful_tracing(), private.math_on_symbols():
+        for tau in 2.0, 3.0, 4.0, 5.0:
+            assert scaled(torch.ones((), dtype=torch.float64), tau) == math.exp(-1 / tau)
+    assert len(graphs) == 2
+    assert not hasattr(torch, "_sym_exp")
 
 
 def test_training_works_without_them():

@@ -1,6 +1,7 @@
 """Malformed programs are refused or run harmlessly. `make sanitize` runs this file."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from torch_cudnnrnn._core.native import ops
 from torch_cudnnrnn._scan.call import ScanCall
 from torch_cudnnrnn._scan.explain import planned_for
+from torch_cudnnrnn._scan.targets.cpu import interpreted_loop
 from torch_cudnnrnn._scan.targets.cpu.encode import Kind
 
 STEPS = 3
@@ -34,14 +36,15 @@ def counting(steps, batch, inputs, width):
 @functools.cache
 def programs():
     found = []
-    for make, batch, width in (
-        (attention_decoder, 5, 20),
-        (liquid_time_constant, 37, 3),
-        (scalar_lstm, 5, 20),
-        (counting, 5, 20),
-        (counting, 37, 2),
+    for make, batch, width, across_rows in (
+        (attention_decoder, 5, 20, False),
+        (liquid_time_constant, 37, 3, True),
+        (scalar_lstm, 5, 20, False),
+        (counting, 5, 20, False),
+        (counting, 37, 2, True),
     ):
-        plan, sizes = planned_for(ScanCall(*make(STEPS, batch, 3, width)[:3]))
+        with mock.patch.object(interpreted_loop, "is_better_across_rows", return_value=across_rows):
+            plan, sizes = planned_for(ScanCall(*make(STEPS, batch, 3, width)[:3]))
         found += [staged.inner.at(sizes)[0].tolist() for staged in plan.loops]
     assert [words[1] for words in found] == [0, 0, 1, 1, 0, 0, 0, 1]  # along and across the rows
     return found

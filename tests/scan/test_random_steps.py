@@ -1,9 +1,11 @@
+import contextlib
+
 import pytest
 import torch
 from cases import threaded
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from random_steps import MOVES, random_recurrence
+from random_steps import MOVES, ROUGH_MOVES, integers, random_recurrence
 from scan_oracle import check, tensors_in, without_interpreter
 
 import torch_cudnnrnn as cr
@@ -16,8 +18,8 @@ DIVISIONS = st.tuples(st.integers(1, 4), st.integers(0, 3), st.integers(1, 7))
 
 
 def fewer(share):
-    """Tracing an example takes about a second."""
-    return settings(max_examples=max(1, settings().max_examples // share))
+    """Tracing an example takes about a second, so shrinking one would take many minutes."""
+    return settings(max_examples=max(1, settings().max_examples // share), phases=[Phase.generate])
 
 
 def draw_options(seed, steps, batch):
@@ -54,6 +56,19 @@ def test_values_and_gradients_on_every_instruction_set(
 def test_staged_in_torch(seed, moves, steps, batch):
     with without_interpreter():
         check(*random_recurrence(seed, moves, steps, batch), **draw_options(seed, steps, batch))
+
+
+@fewer(5)
+@given(SEEDS, PROGRAMS, st.integers(1, 5), st.sampled_from([1, 3, 17]), st.randoms())
+def test_integers_half_precision_and_noise(seed, moves, steps, batch, order):
+    """The loop is given the noise that scan drew."""
+    moves = [*moves[:5], integers, *ROUGH_MOVES]
+    order.shuffle(moves)
+    step, init, xs, learned = random_recurrence(seed, moves, steps, batch)
+    options = draw_options(seed, steps, batch)
+    with without_interpreter() if seed % 4 == 3 else contextlib.nullcontext():
+        found = cr.scan(step, init, xs, strict=True, **options)
+    check(step, init, [*xs, *found[1][1]], learned, scan=lambda *_, **__: found, **options)
 
 
 @fewer(6)

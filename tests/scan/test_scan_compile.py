@@ -1,6 +1,7 @@
 """scan under torch.compile, torch.export and ONNX."""
 
 import io
+import os
 import subprocess
 import sys
 import warnings
@@ -15,7 +16,6 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import torch_cudnnrnn as cr
-from torch_cudnnrnn._scan.runtime import compiled
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -123,6 +123,45 @@ run = torch.compile(total, fullgraph=True, backend="aot_eager")
 assert run(torch.ones(5, 2)).tolist() == [6, 6]
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+_WITH_A_WARM_CACHE = """
+import sys, torch, torch_cudnnrnn as cr
+from torch._dynamo.utils import counters
+width = int(sys.argv[1])
+def run(xs):
+    return cr.scan(lambda h, x: (h + x, h[:, :width] * width), xs[0], xs, strict=True)[1].flatten()
+xs = torch.randn(5, 3, 8)
+with torch.no_grad():
+    torch.testing.assert_close(torch.compile(run, fullgraph=True)(xs), run(xs))
+print(counters["inductor"]["fxgraph_cache_hit"])
+"""
+
+
+@pytest.mark.slow
+def test_a_warm_cache_serves_the_same_step_and_no_other(tmp_path):
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    hits = [
+        subprocess.check_output([sys.executable, "-c", _WITH_A_WARM_CACHE, width], env=environment)
+        for width in "262"
+    ]
+    assert [*map(int, hits)] == [0, 0, 1]
+
+
+def test_a_shape_from_outside_the_step():
+    def run(xs, other, scan=native):
+        own, foreign = xs.shape[1:], other.shape
+
+        def step(h, x):
+            return torch.tanh(h + x.flatten().view(own)) / h.new_ones(foreign).sum(), h
+
+        return scan(step, xs[0], xs)
+
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
+    for batch in 2, 3, 5:
+        given = learn(4, batch, 6), torch.ones(batch + 7, 3)
+        expected = outcome(run(*given, loop), given[:1])
+        assert_same([outcome(f(*given), given[:1]) for f in (compiled, run)], [expected] * 2)
 
 
 def dynamic_shapes(masked):

@@ -154,7 +154,7 @@ def _source_of(op):
 
 
 def compare(op, sample, place, interpreted, strided, traced=False):
-    """Raises on a difference. Otherwise says whether it was "planned", took the "loop" or "none"."""
+    """Raises on a difference. Otherwise it returns "planned", "loop", or "none" for no case."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if not (case := _expected(op, sample, place, strided)):
@@ -172,10 +172,10 @@ def compare(op, sample, place, interpreted, strided, traced=False):
         with (
             listening(notes.append),
             contextlib.nullcontext() if interpreted else without_interpreter(),
+            warnings.catch_warnings(record=True) as told,
         ):
-            with warnings.catch_warnings(record=True) as told:
-                warnings.simplefilter("always")
-                found = _outcome(scan, learned)
+            warnings.simplefilter("always")
+            found = _outcome(scan, learned)
     for warning in told:
         assert not any(words in str(warning.message) for words in _OUR_FAULTS), warning.message
     narrow = any(t.dtype in (torch.float32, torch.complex64) for t in (*expected[0], *xs, *weights))

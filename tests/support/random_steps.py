@@ -28,6 +28,14 @@ _BINARY = [
     lambda a, b: a * ((b < 0.37) | (a > 0.9)),
     lambda a, b: torch.addcmul(a, a, b, value=0.5),
 ]
+# With a large factor most of these wrap around, and none is exact in floating point.
+_ON_INTEGERS = [
+    lambda n, large: n * large + 1,
+    lambda n, large: (n + large) // 3,
+    lambda n, large: (n * large ^ n) & (large + 6),
+    lambda n, large: torch.where(n * large > large, n, -large).abs(),
+    lambda n, large: torch.div(large - n, n.abs() + 1, rounding_mode="trunc"),
+]
 _FOLDS = [torch.sum, torch.mean, torch.amax, torch.logsumexp]
 _FOLDS += [lambda a, d, k: a.min(d, k).values, lambda a, d, k: (a.abs() + 1).norm(dim=d, keepdim=k)]
 _SIZES = [1, 2, 3, 4, 5, 8, 9, 16, 17, 33]
@@ -189,7 +197,38 @@ def edit_in_place(a, b, source):
     return edit
 
 
-_ANY_RANK = [unary, binary, binary, with_weight, joined_product, block_diagonal, outer]
+def integers(a, b, source):
+    dtype = source.choice([torch.int64, torch.int64, torch.int32, torch.int16, torch.int8])
+    large, function = torch.iinfo(dtype).max // 7, source.choice(_ON_INTEGERS)
+
+    def through_integers(a, b):
+        n = (a.detach().clamp(-9, 9) * 4.1 + 0.37).to(dtype)
+        return a * (function(n, large) % 5 - 2).to(a.dtype) / 2
+
+    return through_integers
+
+
+def half_precision(a, b, source):
+    dtype, fit = source.choice([torch.float16, torch.bfloat16]), _fitted(b, a.shape, source)
+    function = source.choice([torch.add, torch.sub, torch.mul, torch.maximum])
+    return lambda a, b: function(a.to(dtype), fit(b).to(dtype) * 0.75).to(a.dtype)
+
+
+def noise(a, b, source):
+    """Its function gives the noise, which the step then multiplies with `a`."""
+    return source.choice(
+        [
+            lambda a, b: torch.randn_like(a),
+            lambda a, b: torch.rand(a.shape),
+            lambda a, b: F.dropout(torch.ones_like(a), 0.3),
+            lambda a, b: torch.bernoulli(a.detach().sigmoid()),
+        ]
+    )
+
+
+# Finite differences cannot follow these, and in float32 a rounding to half precision would flip.
+ROUGH_MOVES = [half_precision, noise]
+_ANY_RANK = [unary, binary, binary, with_weight, joined_product, block_diagonal, outer, integers]
 MOVES = [
     *_ANY_RANK,
     *[linear, per_sequence, between_values, fold, normalise, cut, join, rearrange, edit_in_place],
@@ -197,7 +236,10 @@ MOVES = [
 
 
 def random_recurrence(seed, moves, steps, batch, detach=True):
-    """Returns the step, its initial state, its inputs and all that needs a gradient."""
+    """Returns the step, its initial state, its inputs and all that needs a gradient.
+
+    The step's y has its noise as the second part. Given that as more inputs, it draws none.
+    """
     source = Source(seed, batch, detach)
 
     def shapes():
@@ -209,20 +251,25 @@ def random_recurrence(seed, moves, steps, batch, detach=True):
     values, program = [t.detach() for t in (*[x[0] for x in xs], *init)], []
     for move in moves:
         i, j = source.choice([-1, -1, source.randrange(len(values))]), source.randrange(len(values))
-        move = move if values[i].dim() > 1 or move in _ANY_RANK else binary
+        move = move if values[i].dim() > 1 or move in (*_ANY_RANK, *ROUGH_MOVES) else binary
         function = move(values[i], values[j], source)
         value = function(values[i], values[j]).detach()
         if value.dim() <= 4 and value[0].numel() <= 300:
-            program.append((function, i, j))
+            program.append((function, i, j, move is noise))
             values.append(value)
     sources = [source.choice([-1, -1, source.randrange(len(values))]) for _ in init]
     updates = [(_fitted(values[i], s.shape, source), i) for i, s in zip(sources, init, strict=True)]
     shown = [source.randrange(len(values)) for _ in range(source.randint(0, 2))]
 
+    count = len(xs)
+
     def step(state, x):
-        values = [*x, *state]
-        for function, i, j in program:
-            values.append(function(values[i], values[j]))
-        return [fit(values[i]).tanh() for fit, i in updates], [values[i] for i in shown]
+        values, given, drawn = [*x[:count], *state], x[count:], []
+        for function, i, j, draws in program:
+            if draws:
+                drawn.append(given[len(drawn)] if given else function(values[i], values[j]))
+            values.append(values[i] * drawn[-1] if draws else function(values[i], values[j]))
+        new = [fit(values[i]).tanh() for fit, i in updates]
+        return new, ([values[i] for i in shown], drawn)
 
     return step, init, xs, source.learned

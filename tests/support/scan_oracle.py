@@ -1,5 +1,6 @@
 """The loop that a user would write, and the comparison of scan with it."""
 
+import collections
 import contextlib
 from unittest import mock
 
@@ -8,6 +9,7 @@ from cases import assert_same
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_cudnnrnn as cr
+from torch_cudnnrnn._scan.plan import cache
 from torch_cudnnrnn._scan.targets.choice import TARGETS
 
 
@@ -92,3 +94,24 @@ def without_interpreter():
 
 def learn(*shape):
     return torch.randn(*shape, requires_grad=True)
+
+
+@contextlib.contextmanager
+def counting_work():
+    """Counts Dynamo's traces of steps, the recordings and the plans that are made meanwhile."""
+    counts = collections.Counter()
+
+    def counted(owner, name, label):
+        function = getattr(owner, name)
+        return mock.patch.object(
+            owner, name, lambda *given: counts.update([label]) or function(*given)
+        )
+
+    from torch_cudnnrnn._scan.capture import dynamo
+
+    with (
+        counted(dynamo._Captures, "_trace_anew", "traces"),
+        counted(cache, "record", "recordings"),
+        counted(cache, "Plan", "plans"),
+    ):
+        yield counts

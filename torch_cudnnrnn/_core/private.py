@@ -217,11 +217,14 @@ class DispatchMode(for_scan("TorchDispatchMode") or object):  # type: ignore[mis
 
 def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """As torch.compiler.disable, which would import Dynamo. Until someone has, none is running."""
-    disabled = functools.cache(lambda: torch.compiler.disable(function))
+    disabled = None
 
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:
-        return (disabled() if "torch._dynamo" in sys.modules else function)(*arguments)
+        nonlocal disabled
+        if disabled is None and "torch._dynamo" in sys.modules:
+            disabled = torch.compiler.disable(function)
+        return (disabled or function)(*arguments)
 
     return run
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -104,12 +104,18 @@ def _example(tree: Any, leading: tuple[int, ...]) -> Any:
     return rebuild(tree, (t.requires_grad_(grad and t.is_floating_point()) for t in made))
 
 
+class _Failure(NamedTuple):
+    reason: str
+    uncertain: bool
+    shapes: Any
+
+
 class _Captures:
     """The graphs of one step's code."""
 
     def __init__(self) -> None:
         self._examples: dict[Any, Any] = {}
-        self._failures: dict[Any, tuple[str, bool]] = {}
+        self._failures: dict[Any, _Failure] = {}
         self._allowances: dict[Any, Allowance] = {}
         self._latest: StepGraph | None = None
         self._renew()
@@ -140,22 +146,25 @@ class _Captures:
                 allowance.note_native(steps)
             return found
         circumstances = _circumstances(step)
-        key = key, private.any_autocast(), circumstances  # type: ignore[assignment]
+        at_any_size = torch.is_grad_enabled(), private.any_autocast(), circumstances
         with planning:
-            if retry or key not in self._failures:
+            failure = None if retry else self._failures.get(at_any_size)
+            # An uncertain failure may be the step's own, at those shapes alone.
+            if failure is None or (failure.uncertain and failure.shapes != key):
                 allowance = self._allowance_for(circumstances)
-                if not retry and not allowance.spend(steps, self._draws_noise()):
-                    raise NotNativeError(
-                        "a number or a shape changes at most calls, and needs a new trace"
-                    )
-                try:
-                    return self._trace_anew(step, examples, allowance)
-                except Exception as error:
-                    if len(self._failures) >= _MOST_SHAPES:
-                        self._failures.clear()
-                    self._failures[key] = _explain_failure(error)
-            reason, uncertain = self._failures[key]
-        raise NotNativeError(reason, uncertain=uncertain)
+                if retry or allowance.spend(steps, self._draws_noise()):
+                    try:
+                        found = self._trace_anew(step, examples, allowance)
+                        self._failures.pop(at_any_size, None)
+                        return found
+                    except Exception as error:
+                        if len(self._failures) >= _MOST_SHAPES:
+                            self._failures.clear()
+                        failure = _Failure(*_explain_failure(error), key)
+                        self._failures[at_any_size] = failure
+        if failure is None:
+            raise NotNativeError("a number or a shape changes at most calls, and needs a new trace")
+        raise NotNativeError(failure.reason, uncertain=failure.uncertain)
 
     def _allowance_for(self, circumstances: Any) -> Allowance:
         if circumstances not in self._allowances and len(self._allowances) >= _MOST_SHAPES:

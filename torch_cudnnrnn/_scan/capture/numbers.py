@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -66,6 +66,26 @@ def symbols_in(value: Any) -> Iterator[Any]:
             yield from symbols_in(item)
     elif isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
         yield value
+
+
+def is_made_of(value: Any, sizes: Container[str]) -> bool:
+    """Whether it is one of these sizes, or a shape that has only them and constants."""
+    if isinstance(value, torch.Size):
+        return all(type(size) is int or is_made_of(size, sizes) for size in value)
+    return isinstance(value, torch.SymInt) and str(value) in sizes
+
+
+def as_text(value: Any) -> Any:
+    """A size or a shape, with Dynamo's text in place of each symbol."""
+    if isinstance(value, torch.Size):
+        return tuple(map(as_text, value))
+    return str(value) if isinstance(value, torch.SymInt) else value
+
+
+def from_text(text: Any, sizes: Mapping[str, int]) -> Any:
+    if isinstance(text, tuple):
+        return torch.Size([from_text(item, sizes) for item in text])
+    return sizes.get(text, text)
 
 
 def are_polynomial(nodes: Iterable[fx.Node]) -> bool:

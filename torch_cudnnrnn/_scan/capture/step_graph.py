@@ -13,7 +13,15 @@ from ..errors import NotNativeError, users_line
 from ..trees import FlatStep, Tensors
 from .explicit import ExplicitStep, Listener, Operands
 from .markers import enter, leave
-from .numbers import are_polynomial, can_be_a_tensor, example, host_arithmetic, is_number
+from .numbers import (
+    are_polynomial,
+    as_text,
+    can_be_a_tensor,
+    example,
+    from_text,
+    host_arithmetic,
+    is_made_of,
+)
 from .substitutes import SUBSTITUTES
 
 # By a word in the name of a node's target.
@@ -88,18 +96,23 @@ class StepGraph(ExplicitStep):
                 users.setdefault(used, []).append(node)
         fx.node.map_arg(self._leave.args[:2], lambda used: users.setdefault(used, []))
         operands = [node for node in users if node in outside]
-        self._tensors = [n for n in operands if not is_number(n) or can_be_a_tensor(n, users[n])]
+        self._tensors = [
+            n for n in operands if isinstance(example(n), Tensor) or can_be_a_tensor(n, users[n])
+        ]
         # A size that one of the step's tensors has is read from that, so no plan is tied to it.
         examples = [*example(self._enter), *map(example, self._tensors)]
-        places = {
+        self._places = {
             str(size): (index, dim)
             for index, tensor in enumerate(examples)
             for dim, size in enumerate(getattr(tensor, "shape", ()))
             if isinstance(size, torch.SymInt)
         }
         numbers = [node for node in operands if node not in self._tensors]
-        sizes = [n for n in numbers if n.op == "placeholder" and str(example(n)) in places]
-        self._sizes = {node: places[str(example(node))] for node in sizes}
+        self._sizes = {
+            node: as_text(example(node))
+            for node in numbers
+            if node.op == "placeholder" and is_made_of(example(node), self._places)
+        }
         self._numbers = [node for node in numbers if node not in self._sizes]
 
     def _first_obstacle(self) -> str:
@@ -150,7 +163,8 @@ class StepGraph(ExplicitStep):
 
         def run(states: Tensors, xs: Tensors) -> tuple[Tensors, Tensors]:
             values, shown = fixed | {self._enter: (*states, *xs)}, (*states, *xs, *tensors)
-            values |= {node: shown[index].shape[dim] for node, (index, dim) in self._sizes.items()}
+            known = {text: shown[index].shape[dim] for text, (index, dim) in self._places.items()}
+            values |= {node: from_text(text, known) for node, text in self._sizes.items()}
             # The graph sets grad mode back to what Dynamo saw.
             with torch.set_grad_enabled(torch.is_grad_enabled()):
                 for node, line in self._lines.items():

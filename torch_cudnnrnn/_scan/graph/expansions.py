@@ -57,6 +57,8 @@ def add_product(product: Callable[..., Tensor]) -> Callable[..., Any]:
     def rule(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
         if product is torch.mm and beta == alpha == 1:
             return NotImplemented
+        if not x.is_floating_point() and not isinstance(alpha * beta, int):
+            return NotImplemented  # torch would round these factors first
         found = product(a, b) if alpha == 1 else alpha * product(a, b)
         return found if beta == 0 else torch.add(found, x, alpha=beta)
 

@@ -7,6 +7,7 @@ under that name is right for it.
 
 import functools
 import itertools
+import re
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from ..capture.content_name import content_name
 from ..capture.step_graph import StepGraph
 from ..errors import CHANGES_OUTSIDE, NotNativeError
 from ..graph.gradients import undisturbed
+from ..graph.nodes import flattened
 from ..plan.setting import autocast_as, autocast_of
 from ..trees import FlatStep, Tensors
 from .flat_scan import Source, flat_scan
@@ -43,7 +45,7 @@ class _WholeScan(private.for_scan("BaseHOP")):  # type: ignore[misc]
         private.keep_with_compiled_code(graph)
         autocast = autocast_of(graph.arguments(given)[1][0])
         call = _Call(name, "".join(map(_kind, given)), autocast and autocast[1])
-        sizes = [operand for operand in given if _kind(operand) == "i"]
+        sizes = flattened([operand for operand in given if _kind(operand) not in ("t", "f")])
         tensors += [
             torch.scalar_tensor(operand, dtype=torch.float64, device="cpu")
             for operand in given
@@ -73,6 +75,8 @@ def _run(graph: StepGraph, given: Sequence[Any]) -> list[Tensor]:
 def _kind(operand: Any) -> str:
     if isinstance(operand, Tensor):
         return "t"
+    if isinstance(operand, torch.Size):
+        return f"s{len(operand)}"
     return "f" if isinstance(operand, (float, torch.SymFloat)) else "i"
 
 
@@ -80,7 +84,9 @@ class _Call(NamedTuple):
     """The arguments of `scan_forward` that say what it computes."""
 
     step: str
-    kinds: str  # a letter for each operand; the floats travel as tensors, after the others
+    # For each operand: t for a tensor, i for an int, f for a float, or s and the length of a shape.
+    # The floats travel as tensors, after the others.
+    kinds: str
     autocast: torch.dtype | None  # a compiled graph runs with autocast off
 
     def graph(self) -> StepGraph:
@@ -94,7 +100,10 @@ class _Call(NamedTuple):
     def operands(self, tensors: Tensors, sizes: Sequence[Any], fake: bool = False) -> list[Any]:
         floats = (0.5 if fake else t.item() for t in tensors[self.kinds.count("t") :])
         given: dict[str, Any] = {"t": iter(tensors), "i": iter(sizes), "f": floats}
-        return [next(given[kind]) for kind in self.kinds]
+        return [
+            torch.Size(itertools.islice(given["i"], int(length))) if length else next(given[kind])
+            for kind, length in re.findall(r"(\D)(\d*)", self.kinds)
+        ]
 
     def under_autocast(self, given: Sequence[Any]) -> Any:
         device = self.graph().arguments(given)[1][0].device

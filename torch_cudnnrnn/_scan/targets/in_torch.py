@@ -106,7 +106,8 @@ class TorchLoop:
 
     def __init__(self, loop: Loop, axes: Mapping[Node, Any]) -> None:
         self.nodes = [node for node in loop.nodes if node.source in loop.cycle]
-        self.summary = f"Staged as torch operations on {next(iter(loop.carried)).device}"
+        devices = [f" on {state.device}" for state in loop.carried]  # backward may carry nothing
+        self.summary = "Staged as torch operations" + "".join(devices[:1])
         self._carried, self.axes = loop.carried, axes
         read = dict.fromkeys([*inputs_of(self.nodes), *loop.carried.values()])
         self.inputs = [node for node in read if node not in loop.stateful]
