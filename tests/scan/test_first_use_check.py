@@ -52,6 +52,12 @@ def test_a_wrong_factor_of_a_state_that_starts_at_zero(plant):
     caught(lambda h, x: (-h, h + x), torch.zeros(3, 4), torch.randn(9, 3, 4), [], "state 0 is off")
 
 
+def test_a_wrong_value_beside_a_very_large_one(plant):
+    plant("sin", lower=lambda x: call("cos", x))
+    init, xs = (torch.zeros(3).float(), torch.full((3,), -1e9).float()), torch.randn(9, 3).float()
+    caught(lambda s, x: (((s[0] + x).sin(), s[1]), x), init, xs, [], "state 0 is off", 1e-6)
+
+
 def test_a_wrong_gradient(plant):
     plant("tanh_backward", lower=lambda grad, y: grad * (1 - y * y) * 1.001)
     weight = learn(4, 4)

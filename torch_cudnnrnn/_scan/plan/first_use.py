@@ -22,6 +22,8 @@ _STEPS = 3
 _MOST_CHECKS = 3
 # The error allowed anyway, as a share of a tensor's largest element.
 _TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 1e-2, torch.float32: 1e-4, torch.float64: 1e-6}
+# A very large result, such as a timestamp or a mask of -1e9, must not excuse errors in the others.
+_FLOAT64_FLOOR, _MOST_SCALE = 1e-12, 100
 # Beyond that, the loop's own response to a nudge of its inputs is allowed this many times over.
 _NUDGES, _RESPONSE_FACTOR = 2, 8
 _CPU_PRODUCTS: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
@@ -140,8 +142,8 @@ def _compared(
     }
     reals = {name: size for name, size in largest.items() if _is_real(expected[name])}
     # What is zero in exact arithmetic is left with the rounding of the larger terms.
-    floor = torch.finfo(torch.float64 if coarsest == torch.float64 else torch.float32).eps
-    floor *= max(reals.values(), default=0)
+    floor = _FLOAT64_FLOOR if coarsest == torch.float64 else torch.finfo(torch.float32).eps
+    floor *= min(max(reals.values(), default=0), _MOST_SCALE)
     excess = {
         name: _distance(found[name], tensor)
         - (_TOLERANCES[coarsest] * reals[name] + floor if name in reals else 0)
