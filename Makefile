@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CHECK := PYTHONPATH=scripts $(BIN)/python -m checks.
 CPP_FILES = $(shell find csrc scripts tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: build demo test test-slow lint format sanitize matrix check-libraries check-install check-aarch64 check-threads check-pretrained check-macos check-windows wheel cudnn-costs benchmark clean
+.PHONY: build demo test test-slow lint format sanitize matrix sweep check-libraries check-install check-aarch64 check-threads check-pretrained check-macos check-windows wheel cudnn-costs benchmark clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -54,6 +54,9 @@ sanitize: $(VENV)/build.installed $(VENV)/test.installed
 
 matrix: build
 	$(CHECK)torch_matrix $(ARGS)
+
+sweep: build $(VENV)/test.installed
+	$(BIN)/python tests/support/operator_sweep.py $(ARGS)
 
 check-libraries: build
 	$(CHECK)libraries $(ARGS)

@@ -11,6 +11,7 @@ from bench.contention import report_contention
 from bench.growth import report_memory, report_resets, report_scaling
 from bench.options import report_options
 from bench.scan import report_scan, report_scan_costs
+from bench.scan_growth import report_scan_growth
 from bench.serving import report_frozen, report_stream
 from bench.speed import report_speed
 from bench.sweep import report_sweep
@@ -31,6 +32,7 @@ OTHER_SECTIONS = [
     "accelerate",
     "scan",
     "scan-costs",
+    "scan-growth",
     "options",
     "frozen",
     "stream",
@@ -83,6 +85,7 @@ def main() -> None:
         report_accelerate,
         report_scan,
         report_scan_costs,
+        report_scan_growth,
         report_options,
         functools.partial(report_frozen, load_workloads(arguments.shapes)),
         report_stream,

@@ -19,9 +19,13 @@ def _status_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+def resident_bytes() -> int:
+    return _status_bytes("VmRSS")
+
+
 def peak_growth(warm_up: Callable[[], object], run: Callable[[], object]) -> int:
     warm_up()  # loads code, which is not the call's memory
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before = _status_bytes("VmRSS")
+    before = resident_bytes()
     run()
     return _status_bytes("VmHWM") - before

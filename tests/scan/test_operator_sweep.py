@@ -58,6 +58,7 @@ OFF_THE_CYCLE = {
     "trace": lambda x: torch.trace(x),
     "slogdet": lambda x: torch.linalg.slogdet(x)[1],
     "det": lambda x: torch.linalg.det(x),
+    "roll of a scalar": lambda x: x.sum().roll(1),
     "pdist": lambda x: F.pdist(x).sum(),
     "index_fill": lambda x: x.index_fill(1, x[0].argmax()[None], 2.0).sum(),
 }

@@ -1,6 +1,6 @@
 """Puts torch's own samples of every operator into a step, and compares scan with the loop.
 
-`python tests/support/operator_sweep.py [words...]` runs every sample of the operators whose names
+`make sweep ARGS="[words...]"` runs every sample of the operators whose names
 contain one of the words, or of all. Each sample takes one place and one target in turn, and an
 operator with few samples repeats them until it has been in every place on both targets.
 """
@@ -28,6 +28,7 @@ STEPS = 3
 PLACES = ("before", "on", "after", "on rows", "weight")
 VARIANTS = [(place, interpreted) for interpreted in (True, False) for place in PLACES]
 DTYPES = (torch.float64, torch.int64, torch.bool, torch.uint8)
+_TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 # Their results are not functions of their arguments' values.
 _UNDEFINED = ("empty", "as_strided", "resize_", "jiterator")
 _OUR_FAULTS = ("first-use check", "planning it raised", "a trial step raised")
@@ -178,10 +179,11 @@ def compare(op, sample, place, interpreted, strided, traced=False):
             found = _outcome(scan, learned)
     for warning in told:
         assert not any(words in str(warning.message) for words in _OUR_FAULTS), warning.message
-    narrow = any(t.dtype in (torch.float32, torch.complex64) for t in (*expected[0], *xs, *weights))
+    # The coarsest dtype in the step bounds the agreement, since sums over steps are reordered.
+    dtypes = {tensor.dtype.to_real() for tensor in (*expected[0], *xs, *weights)}
+    allowed = max(_TOLERANCES.get(dtype, 0) for dtype in (*dtypes, torch.float64))
     for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
-        real = theirs.is_floating_point() or theirs.is_complex()
-        tolerance = (1e-4 if narrow else 1e-7) if real else 0
+        tolerance = allowed if theirs.is_floating_point() or theirs.is_complex() else 0
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
     planned = not notes[-1].startswith("Not native")
     given = {tensor.untyped_storage().data_ptr() for tensor in (*weights, *init, *xs)}
@@ -210,6 +212,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--most", type=int, help="take at most so many cases of each operator")
     parser.add_argument("--traced", action="store_true", help="capture each step with Dynamo")
+    parser.add_argument("--mapped", action="store_true", help="put every sample under vmap")
     options, counts = parser.parse_args(), collections.Counter()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -219,6 +222,7 @@ def main():
         counts["operators"] += 1
         cases = list(enumerate(cases_of(op, options.seed)))
         for index, case in random.Random(0).sample(cases, min(len(cases), options.most or 10**9)):
+            case = (case[0], "before", False, case[3]) if options.mapped else case
             try:
                 counts[compare(op, *case, traced=options.traced)] += 1
             except Exception as error:

@@ -31,6 +31,11 @@ def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [x.select(dim, i) for i in range(x.shape[dim])]
 
 
+def rolled_scalar(x: Tensor, *shifts_and_dims: Any) -> Any:
+    """Under vmap, torch would roll a tensor of no dimensions through the steps."""
+    return NotImplemented if x.dim() else x.clone()
+
+
 def layer_norm_backward(
     grad: Tensor,
     x: Tensor,

@@ -2,7 +2,7 @@
 
 An operator with no row runs as it was written, one step at a time, on tensors with the strides
 that it was recorded with. Nothing is moved through it, and its result may alias any input. The
-evidence for a row is tests/scan/test_operator_sweep.py, which runs torch's own samples.
+evidence for a row is tests/support/operator_sweep.py, which runs torch's own samples.
 """
 
 import functools
@@ -127,7 +127,7 @@ OPERATORS: dict[str, Operator] = {
     "cat": _move(lower=movements.cat, cheap=Bits.SAME),
     "stack": _move(lower=movements.stack, cheap=Bits.SAME),
     "flip": _move(lower=movements.flip),
-    "roll": _move(lower=movements.roll),
+    "roll": _move(expand=expansions.rolled_scalar, lower=movements.roll),
     "constant_pad_nd": Operator(lower=movements.pad),
     "slice_scatter": Operator(lower=movements.slice_scatter, linear=_BOTH),
     "select_scatter": Operator(lower=movements.select_scatter, linear=_BOTH),
