@@ -68,7 +68,7 @@ def _passes(name: str, threads: int) -> list[float]:
     cr.scan(lambda h, x: (h + x, h), torch.zeros(1), torch.zeros(2, 1))  # this imports Dynamo
     calls, ratios = _VARYING[name](), []
     for _ in range(2):
-        seconds = {cr.scan: 0.0, loop: 0.0}
+        seconds: dict[Scan, float] = {cr.scan: 0.0, loop: 0.0}
         for call in calls:
             found = []
             for scan in seconds:

@@ -16,6 +16,7 @@ import warnings
 import torch
 from scan_oracle import loop, without_interpreter
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import torch_cudnnrnn as cr
@@ -134,6 +135,17 @@ def _outcome(run, learned):
     return results, grads
 
 
+class _Watching(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **(kwargs or {}))
+
+
+def _formulas_for(op):
+    """Unwatched, torch divides a product by each factor, and gets NaN for an infinite one. Under a
+    dispatch mode it takes the formula that gives the true gradient, as scan does."""
+    return _Watching() if op.name == "masked.prod" else contextlib.nullcontext()
+
+
 def _expected(op, sample, place, strided):
     """The recurrence and its outcome in the loop, with as much varying as the operator accepts."""
     for flips, differentiate in itertools.product((True, False), repeat=2):
@@ -141,7 +153,7 @@ def _expected(op, sample, place, strided):
         given = [t for t in (*weights, *init, *xs) if t.is_floating_point() and differentiate]
         learned = [tensor.requires_grad_() for tensor in given]
         before = [tensor.detach().clone() for tensor in (*weights, *xs)]
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), _formulas_for(op):
             noise = torch.get_rng_state()
             outcome = _outcome(lambda: loop(make(weights), init, xs), learned)  # noqa: B023
             is_random = not torch.equal(noise, torch.get_rng_state()) or "seed" in _source_of(op)

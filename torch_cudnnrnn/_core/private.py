@@ -48,12 +48,12 @@ _HAS_DUAL_LEVEL = _find("autograd.forward_ad._current_level", None) is not None
 
 
 def dual_level_is_open() -> bool:
-    """On any thread, as it is inside torch.func.jvp. Without one, no tensor has a tangent."""
+    """Any thread's level counts, such as torch.func.jvp's. Without one no tensor has a tangent."""
     return not _HAS_DUAL_LEVEL or forward_ad._current_level >= 0
 
 
 def compiling() -> bool:
-    """On this thread. Outside Dynamo, torch's own answer is one flag for the whole process."""
+    """Answers for this thread. Outside Dynamo, torch's own answer is one flag for the process."""
     return is_dynamo_compiling() or (dispatch_modes() > 0 and torch.compiler.is_compiling())
 
 
@@ -208,7 +208,7 @@ def lacking_for_dynamo() -> str:
 
 
 class DispatchMode(for_scan("TorchDispatchMode") or object):  # type: ignore[misc,valid-type]
-    """For use outside Dynamo. Torch's own class imports Dynamo at its first operation."""
+    """It only serves outside Dynamo, which torch's own class imports at its first operation."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -216,7 +216,7 @@ class DispatchMode(for_scan("TorchDispatchMode") or object):  # type: ignore[mis
 
 
 def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As torch.compiler.disable, which would import Dynamo. Until someone has, none is running."""
+    """Works as torch.compiler.disable once Dynamo is imported, but does not import it."""
     disabled = None
 
     @functools.wraps(function)
@@ -230,7 +230,7 @@ def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def has_function_mode() -> bool:
-    """Other than the one that sets the default device, which changes no result."""
+    """The mode that sets the default device does not count, since it changes no result."""
     modes = for_scan("_get_current_function_mode_stack")()
     return any(type(mode) is not for_scan("DeviceContext") for mode in modes)
 
@@ -270,7 +270,7 @@ def replayed_views() -> Any:
 
 
 def has_vmap_rule(op: Any) -> bool:
-    """Without one, vmap warns and loops."""
+    """For an operator with no rule, vmap warns and loops."""
     has_kernel = for_scan("_dispatch_has_kernel_for_dispatch_key")
     keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "CompositeImplicitAutograd")
     return not hasattr(op, "tags") or any(has_kernel(op.name(), key) for key in keys)

@@ -56,7 +56,7 @@ def backward(
 
 
 def results_and_gradients(call: Call, choice: Choice, training: bool) -> list[Tensor]:
-    """For checks and timings. In training, the gradients of half the results' squares follow."""
+    """Checks and timings use it. In training, gradients of half the results' squares follow."""
     results = forward(call, choice, 0 if training else None)
     if not training:
         return results

@@ -57,7 +57,7 @@ def transform_kernel(*arguments: Any) -> Sequence[Tensor]:
 
 
 def legacy_batched_backward_kernel(*arguments: Any) -> list[Tensor]:
-    """For compiled graphs: torch's older vmap cannot loop over lists of tensors."""
+    """Compiled graphs need it, since torch's older vmap cannot loop over lists of tensors."""
     call, backward = split_backward(arguments)[:2]
     grads = [backward.grad_output, backward.grad_h, backward.grad_c]
     wants = (backward.wants_input, backward.wants_states, backward.wants_weights)

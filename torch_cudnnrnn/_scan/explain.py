@@ -31,5 +31,5 @@ def explain_step(call: ScanCall) -> str:
 
 
 def programs(call: ScanCall) -> list[str]:
-    """For developers: the text of the forward program, and of any backward one."""
+    """Gives developers the text of the forward program, and of any backward one."""
     return [program_text(staged.inner.program) for staged in planned_for(call).plan.loops]  # type: ignore[attr-defined]

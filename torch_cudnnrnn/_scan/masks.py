@@ -58,7 +58,7 @@ def check_lengths(lengths: Tensor, steps: int) -> None:
 def with_masks(
     states: Tensors, xs: Tensors, lengths: Tensor | None, resets: Tensor | None, reverse: bool
 ) -> list[Tensor]:
-    """The inputs of `masked(step)`.
+    """Returns the inputs that `masked(step)` takes.
 
     Padding repeats its sequence's first step, state and input. A step may make NaN of anything
     else, even of zeros, and 0 * NaN would reach the weights' gradients.
@@ -107,7 +107,7 @@ def _for_empty_too(rows: Tensor, lengths: Tensor) -> Tensor:
 
 
 def where_rows(mask: Tensor, chosen: Tensor, other: Tensor | None) -> Tensor:
-    """For a mask of the leading dimensions. None stands for zeros."""
+    """The mask covers the leading dimensions. None in place of a tensor stands for zeros."""
     mask = mask.reshape(mask.shape + (1,) * (chosen.dim() - mask.dim())).to(chosen.device)
     return torch.where(mask, chosen, chosen.new_zeros(()) if other is None else other)
 

@@ -60,7 +60,7 @@ class Flattened:
 
 
 def run_loop(step: FlatStep, states: Tensors, xs: Tensors, reverse: bool) -> list[Tensor]:
-    """The final states, then the outputs."""
+    """Returns the final states, then the outputs."""
     inputs = list(zip(*[x.unbind() for x in xs], strict=True))
     outputs = []
     for x in reversed(inputs) if reverse else inputs:

@@ -114,7 +114,7 @@ def _terms(value: Any) -> Mapping[Powers, int]:
 
 
 def _polynomial(terms: Mapping[Powers, int]) -> Any:
-    """A plain int if no symbol is left."""
+    """Returns a plain int if no symbol is left."""
     kept = {powers: factor for powers, factor in terms.items() if factor}
     return kept.get(_CONSTANT, 0) if kept.keys() <= {_CONSTANT} else Size(kept)
 
@@ -136,7 +136,7 @@ def quotient(dividend: Any, divisor: Any) -> Any:
 
 
 def resolved(value: Any, sizes: Sizes) -> Any:
-    """With a number in place of each Size, also inside tuples."""
+    """Puts a number in place of each Size, also inside tuples."""
     if isinstance(value, Size):
         return value.at(sizes)
     return tuple([resolved(item, sizes) for item in value]) if type(value) is tuple else value

@@ -51,7 +51,7 @@ def filling(method: str) -> Callable[..., Any]:
 
 
 def making(method: str) -> Callable[..., Any]:
-    """For a factory, which takes a shape or a tensor to resemble."""
+    """Makes the rule of a factory, which takes a shape or a tensor to resemble."""
 
     def rule(draw: Drawer, like: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
         like = like if isinstance(like, Tensor) else torch.empty(like, device="cpu")

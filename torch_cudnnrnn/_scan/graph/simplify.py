@@ -73,7 +73,7 @@ class Simplifier(Tracer):
         return result
 
     def _strides_for(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """Those that autograd saw, when it chose the formulas of the gradient."""
+        """Gives the strides that autograd saw when it chose the formulas of the gradient."""
         if self.replayed is not None and self.replayed.op is op and not self._expanding:
             return self.replayed.strides
         return strides_of(args, kwargs)

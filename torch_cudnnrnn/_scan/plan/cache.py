@@ -141,7 +141,7 @@ class _Family:
 
 
 class _Plans:
-    """Those of one step."""
+    """Holds all the plans of one step."""
 
     def __init__(self) -> None:
         self._by_shapes: dict[Any, Planned] = {}

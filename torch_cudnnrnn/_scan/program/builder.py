@@ -97,7 +97,7 @@ class Builder:
         self.emit("sum", torch.float32, total.whole().expand(view.shape), view)
 
     def aligned(self, *operands: Any) -> list[Any]:
-        """With the values among them at one rank, and split along one axis."""
+        """Brings the values among the operands to one rank, and splits them along one axis."""
         values = [operand for operand in operands if isinstance(operand, Value)]
         rank = max(len(value.shape) for value in values)
         ranked = {
@@ -115,7 +115,7 @@ class Builder:
         return [value.view.expand(self.row_shape(shape, axis)) for value in values], shape, axis
 
     def promoted(self, *operands: Any) -> list[Value]:
-        """As values of one dtype. Python's numbers may be among them."""
+        """Makes the operands, which may include Python's numbers, values of one dtype."""
         dtypes = [operand.dtype for operand in operands if isinstance(operand, Value)]
         dtype = widest(dtypes or [torch.bool])
         for number in operands:

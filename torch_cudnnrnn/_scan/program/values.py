@@ -40,7 +40,7 @@ class Value:
     whole: bool = False
 
     def split(self, axis: Axis | None) -> "Value":
-        """With the batch at `axis`, unless it is the same for every row along it."""
+        """Puts the batch at `axis`, unless the value is the same for every row along it."""
         if axis is None or self.shape[axis.dim] == 1:
             if self.axis is not None and not self.whole:
                 raise UnsupportedError(MIXES_ROWS)

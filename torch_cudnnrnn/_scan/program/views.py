@@ -93,7 +93,7 @@ class View(NamedTuple):
         )
 
     def without_repeats(self) -> "View":
-        """With one element along each dimension in which it stands still."""
+        """Keeps one element along each dimension in which the view stands still."""
         pairs = zip(self.shape, self.strides, strict=True)
         return self._replace(shape=tuple(1 if stride == 0 else size for size, stride in pairs))
 

@@ -12,7 +12,7 @@ from .memory import ON_CYCLE
 
 
 class Kind(IntEnum):
-    """As in csrc/cpu/scan/program.h: the roles, and two more that only the interpreter has."""
+    """These match csrc/cpu/scan/program.h: the roles, and two that only the interpreter has."""
 
     FIXED = 0
     STREAM = 1

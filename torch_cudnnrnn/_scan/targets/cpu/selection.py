@@ -68,7 +68,7 @@ def _conversion(instruction: Instruction, real: torch.dtype) -> Iterator[Instruc
 
 
 def _wrapped(result: View, source: View) -> Iterator[Instruction]:
-    """((x - least) mod 2^bits) + least"""
+    """Wraps x into a narrower dtype, as ((x - least) mod 2^bits) + least."""
     limits, shape = torch.iinfo(result.buffer.dtype), result.shape
     pool = Buffer(Role.FIXED, (2,), torch.int64, Constants([limits.min, limits.max - limits.min]))
     least, mask = (View(pool, index, (), ()).expand(shape) for index in range(2))
