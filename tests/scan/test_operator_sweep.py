@@ -59,6 +59,9 @@ OFF_THE_CYCLE = {
     "slogdet": lambda x: torch.linalg.slogdet(x)[1],
     "det": lambda x: torch.linalg.det(x),
     "roll of a scalar": lambda x: x.sum().roll(1),
+    "addmv of integers": lambda x: torch.addmv(
+        (9 * x[0]).long(), (9 * x).long(), (9 * x[1]).long(), alpha=0.6, beta=1.5
+    ).sum(),
     "pdist": lambda x: F.pdist(x).sum(),
     "index_fill": lambda x: x.index_fill(1, x[0].argmax()[None], 2.0).sum(),
 }

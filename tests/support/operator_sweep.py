@@ -16,7 +16,6 @@ import warnings
 import torch
 from scan_oracle import loop, without_interpreter
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import torch_cudnnrnn as cr
@@ -49,6 +48,9 @@ def samples_of(op, dtype):
         return []
     torch.manual_seed(0)
     found = [(s.input, s.args, s.kwargs) for s in op.sample_inputs("cpu", dtype)]
+    if op.name == "masked.prod":
+        # For an infinite factor the loop divides inf by inf, and scan gives the true gradient.
+        found = [sample for sample in found if sample[0].isfinite().all()]
     return [sample for sample in found if _is_usable(sample)]
 
 
@@ -135,17 +137,6 @@ def _outcome(run, learned):
     return results, grads
 
 
-class _Watching(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        return op(*args, **(kwargs or {}))
-
-
-def _formulas_for(op):
-    """Unwatched, torch divides a product by each factor, and gets NaN for an infinite one. Under a
-    dispatch mode it takes the formula that gives the true gradient, as scan does."""
-    return _Watching() if op.name == "masked.prod" else contextlib.nullcontext()
-
-
 def _expected(op, sample, place, strided):
     """The recurrence and its outcome in the loop, with as much varying as the operator accepts."""
     for flips, differentiate in itertools.product((True, False), repeat=2):
@@ -153,7 +144,7 @@ def _expected(op, sample, place, strided):
         given = [t for t in (*weights, *init, *xs) if t.is_floating_point() and differentiate]
         learned = [tensor.requires_grad_() for tensor in given]
         before = [tensor.detach().clone() for tensor in (*weights, *xs)]
-        with contextlib.suppress(Exception), _formulas_for(op):
+        with contextlib.suppress(Exception):
             noise = torch.get_rng_state()
             outcome = _outcome(lambda: loop(make(weights), init, xs), learned)  # noqa: B023
             is_random = not torch.equal(noise, torch.get_rng_state()) or "seed" in _source_of(op)

@@ -58,12 +58,21 @@ def layer_norm_backward(
     )
 
 
+def whole_factors(op: Callable[..., Tensor]) -> Callable[..., Any]:
+    """Torch truncates the factors of a product of integers, and its vmap rule does not."""
+
+    def rule(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+        if x.is_floating_point() or x.is_complex() or isinstance(alpha * beta, int):
+            return NotImplemented
+        return op(x, a, b, beta=int(beta), alpha=int(alpha))
+
+    return rule
+
+
 def add_product(product: Callable[..., Tensor]) -> Callable[..., Any]:
     def rule(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
         if product is torch.mm and beta == alpha == 1:
             return NotImplemented
-        if not x.is_floating_point() and not isinstance(alpha * beta, int):
-            return NotImplemented  # torch would round these factors first
         found = product(a, b) if alpha == 1 else alpha * product(a, b)
         return found if beta == 0 else torch.add(found, x, alpha=beta)
 

@@ -243,11 +243,18 @@ OPERATORS: dict[str, Operator] = {
     # Products.
     **_rows("mm bmm", Operator(lower=contractions.multiply, linear=_EITHER)),
     "addmm": Operator(
+        expand=expansions.whole_factors(torch.addmm),
         expand_for_program=expansions.add_product(torch.mm),
         lower=lambda addend, left, right: contractions.multiply(left, right, addend),
     ),
-    "baddbmm": Operator(expand_for_program=expansions.add_product(torch.bmm)),
-    "addmv": Operator(expand_for_program=expansions.add_product(torch.mv)),
+    "baddbmm": Operator(
+        expand=expansions.whole_factors(torch.baddbmm),
+        expand_for_program=expansions.add_product(torch.bmm),
+    ),
+    "addmv": Operator(
+        expand=expansions.whole_factors(torch.addmv),
+        expand_for_program=expansions.add_product(torch.mv),
+    ),
     "mv": Operator(expand_for_program=lambda a, b: torch.mm(a, b[:, None])[:, 0]),
     "dot": Operator(expand_for_program=lambda a, b: (a * b).sum(0, dtype=a.dtype)),
     # Torch's decompositions lead from these to the rows above.

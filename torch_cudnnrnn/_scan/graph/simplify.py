@@ -100,8 +100,8 @@ class Simplifier(Tracer):
         return self.values[self._known[key]]
 
     def _expand(self, op: Any, row: Operator, args: Any, kwargs: Any) -> Any:
-        if row.expand:
-            return row.expand(*args, **kwargs)
+        if row.expand and (result := row.expand(*args, **kwargs)) is not NotImplemented:
+            return result
         # Inside a rule, torch's composite operations come here whole.
         nested = len(self._expanding) > 1
         if nested and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
