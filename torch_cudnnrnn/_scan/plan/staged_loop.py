@@ -24,8 +24,13 @@ _STEPS_AMONG_RANDOM_OPERATORS = 8
 
 
 def _bytes(nodes: Iterable[Node]) -> Any:
-    tensors = [node for node in nodes if node.shape is not None and not node.row.view]
-    return sum(node.numel * node.dtype.itemsize for node in tensors)
+    return sum(_own_bytes(node) for node in nodes if not node.row.view)
+
+
+def _own_bytes(node: Node) -> Any:
+    if node.name == "expand":
+        return _own_bytes(node.args[0])
+    return 0 if node.shape is None else node.numel * node.dtype.itemsize
 
 
 def _steps_within(budget: int, step_bytes: int) -> int:
@@ -48,7 +53,8 @@ class StagedLoop:
         self._streams = [node for node in made if node in loop.streams]
         self._totals = [*stages.totals, *[n for n in self.inner.outputs if not n.varying]]
         self._temporary_bytes = _bytes(node for node in made if node not in loop.streams)
-        self._weight_bytes = _bytes(node for node in self.inner.inputs if not node.varying)
+        fixed = {node for node in (*self.inner.inputs, *inputs_of(in_torch)) if not node.varying}
+        self._weight_bytes = sum(map(_own_bytes, {*fixed, *self._totals}))
         self._noise_bytes = _bytes(loop.draws)
         self._has_random_operators = any(node.is_random for node in in_torch)
 
@@ -62,7 +68,7 @@ class StagedLoop:
             return _STEPS_AMONG_RANDOM_OPERATORS, _STEPS_AMONG_RANDOM_OPERATORS
         budget = self.inner.block_bytes
         drawn = _steps_within(2 * budget, resolved(self._noise_bytes, sizes))
-        # Each block reads the weights again, which must not cost more than its own work.
+        # Each block reads the weights and adds to the totals, which must not cost more than its own work.
         budget = max(budget, 2 * resolved(self._weight_bytes, sizes))
         return min(drawn, _steps_within(budget, resolved(self._temporary_bytes, sizes))), drawn
 

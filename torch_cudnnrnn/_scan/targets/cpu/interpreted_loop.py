@@ -45,7 +45,7 @@ def _for_interpreter(program: Program, real: torch.dtype) -> tuple[Program, bool
 
 class InterpretedLoop:
     runs_programs: ClassVar[bool] = True
-    block_bytes: ClassVar[int] = 16 << 20  # so that torch's stages stay in the last cache
+    block_bytes: ClassVar[int] = 4 << 20  # so that torch's stages stay in cache
 
     def __init__(self, loop: Loop, axes: Mapping[Node, Any]) -> None:
         placement = Placement(loop, axes, "cpu", _MOST_WEIGHTS)
