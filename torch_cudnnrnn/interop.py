@@ -150,12 +150,29 @@ def _from_keras_pass(weights: list[Tensor], cell: str, legacy_cudnn: bool) -> li
 
 
 def _activation(name: str, value: Any) -> Any:
+    if value is None:
+        return _KERAS_ACTIVATIONS["linear"]
     if value == "hard_sigmoid":
         raise ValueError(
             f"{name}: 'hard_sigmoid' differs between releases; pass F.hardsigmoid for Keras 3, or "
             "lambda x: (0.2 * x + 0.5).clamp(0, 1) for Keras 2"
         )
     return value if callable(value) else _KERAS_ACTIVATIONS[one_of(name, value, _KERAS_ACTIVATIONS)]
+
+
+def _check_simple_activations(cell: str, given: dict[str, Any], functions: dict[str, Any]) -> None:
+    own = cell.removeprefix("rnn_")
+    if "recurrent_activation" in functions:
+        raise ValueError(
+            f"recurrent_activation: expected none with {cell}, which has no gates, "
+            f"got {given['recurrent_activation']!r}"
+        )
+    same = (getattr(torch, own), getattr(nn.functional, own))
+    if functions.get("activation", same[0]) not in same:
+        raise ValueError(
+            f"activation: expected {own!r}, which rnn_mode={cell!r} computes, "
+            f"got {given['activation']!r}"
+        )
 
 
 def from_keras(
@@ -165,13 +182,14 @@ def from_keras(
     bidirectional: bool = False,
     legacy_cudnn: bool = False,
     reset_after: bool | None = None,
-    activation: Any = None,
-    recurrent_activation: Any = None,
+    activation: Any = ...,
+    recurrent_activation: Any = ...,
 ) -> LSTM | GRU | RNN:
     """A batch_first module from the `get_weights()` of one Keras layer.
 
     The weights show no activation, so pass any that is not the default, by Keras's name or as a
-    function. A GRU's bias shows `reset_after`; without one it is taken to be True.
+    function. None is linear, as in Keras. A GRU's bias shows `reset_after`; without one it is
+    taken to be True.
     """
     cell = one_of("rnn_mode", rnn_mode, ("lstm", "gru") if legacy_cudnn else flat.MODES)
     directions = 2 if bidirectional else 1
@@ -196,7 +214,10 @@ def from_keras(
     ]
     layout = Layout(cell, 1, len(tensors[1]), len(tensors[0]), directions == 2, 0, False)
     given = {"activation": activation, "recurrent_activation": recurrent_activation}
-    options = {name: _activation(name, value) for name, value in given.items() if value is not None}
+    options = {name: _activation(name, value) for name, value in given.items() if value is not ...}
+    if cell.startswith("rnn_"):
+        _check_simple_activations(cell, given, options)
+        options = {}
     return _module(
         layout, converted, bias=per_pass == 3, batch_first=True, reset_after=reset_after, **options
     )

@@ -1,6 +1,7 @@
 """Round trips of weights; test_golden.py holds them against the frameworks' own numbers."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -83,3 +84,19 @@ def test_weights_of_the_wrong_count_shape_order_or_dtype():
 def test_what_keras_lacks_is_named(change, option):
     with pytest.raises(ValueError, match=option):
         interop.to_keras(dataclasses.replace(Case(layers=1, input_size=6), **change).layer())
+
+
+def test_keras_activations_mean_what_they_mean_there():
+    x, weights = torch.randn(2, 5, 4), [torch.randn(shape) for shape in ((4, 12), (3, 12), (12,))]
+    load = functools.partial(cr.interop.from_keras, weights, "lstm")
+    for name in "activation", "recurrent_activation":
+        torch.testing.assert_close(load(**{name: None})(x), load(**{name: lambda v: v})(x))
+    simple = functools.partial(cr.interop.from_keras, [w[..., :3] for w in weights], "rnn_relu")
+    assert simple(activation="relu").nonlinearity == "relu"
+    for options in (
+        {"activation": "tanh"},
+        {"activation": None},
+        {"recurrent_activation": "sigmoid"},
+    ):
+        with pytest.raises(ValueError, match=f"{next(iter(options))}: expected"):
+            simple(**options)
