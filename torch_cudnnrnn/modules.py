@@ -1,6 +1,5 @@
 """LSTM, GRU and RNN. Pickles name this module, so the classes must stay importable from it."""
 
-import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -23,6 +22,7 @@ from ._frontend.variants import (
     adopt,
     changed_options,
     reset_gains,
+    set_if_option,
 )
 from ._frontend.weights import WeightsByName, current_weights, remove_input_matrices
 
@@ -63,8 +63,10 @@ class _Recurrent(Twinned, WeightsByName):
     cell_clip: tuple[float, float] | None = None
     clip_nan = False
     packed_weights: Tensor  # Only a frozen layer has this buffer.
-    # The next six are read only from a layer that was made with one of them, which sets this flag.
+    # A layer that has been given one of the six options below has this flag, and their names.
+    # An attribute by any of the other names is a subclass's own. Older pickles have all six.
     _varied = False
+    _options: tuple[str, ...] = Variant._fields
     layer_norm: Any = Default()
     recurrent_dropout: Any = Default()
     zoneout: Any = Default()
@@ -98,13 +100,8 @@ class _Recurrent(Twinned, WeightsByName):
         adopt(self, variant)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if (
-            name in ("recurrent_dropout", "zoneout")
-            and not self._varied
-            and type(self).__module__ == __name__
-        ):
-            warnings.warn(f"{name} has no effect on a layer that was made without it", stacklevel=2)
-        super().__setattr__(name, value)
+        if name not in Variant._fields or not set_if_option(self, name, value):
+            super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         if not self._varied:

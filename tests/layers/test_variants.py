@@ -256,11 +256,6 @@ def test_a_subclass_keeps_its_own_attributes_of_these_names(base):
     assert_same(layer(x), twin(x), 1e-6)
 
 
-def test_a_rate_on_a_plain_layer_warns():
-    with pytest.warns(UserWarning, match="zoneout has no effect"):
-        cr.GRU(3, 4).zoneout = 0.1
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, None], ids=["bfloat16", "autocast"])
 def test_half_precision(dtype):
     layer, x = cr.LSTM(3, 4, layer_norm=True).to(dtype), torch.randn(5, 2, 3, dtype=dtype)

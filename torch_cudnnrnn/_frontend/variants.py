@@ -1,5 +1,6 @@
 """The options that cuDNN and the engine's own cells lack: their checks, attributes and weights."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from .options import OUR_OPTIONS, is_number
 
+_LIBRARIES = ("torch.", "torch_cudnnrnn.", "builtins")
 GAINS = ("gain_ih", "gain_hh")
 LSTM_GAINS = (*GAINS, "gain_c", "bias_c")
 
@@ -22,10 +24,12 @@ class Variant(NamedTuple):
 
 
 PLAIN = Variant()
+_RATES = ("recurrent_dropout", "zoneout")
+_FUNCTIONS = ("activation", "recurrent_activation")
 
 
 class Default:
-    """Stands for an option on a layer that was made without any.
+    """Stands for an option that a layer has not been given.
 
     Subclasses have long had their own `layer_norm` or `activation`, which must neither be hidden
     nor be taken for ours.
@@ -45,7 +49,8 @@ class Default:
 def variant_of(layer: Any) -> Variant:
     if not getattr(layer, "_varied", False):
         return PLAIN
-    return Variant(*[getattr(layer, name) for name in Variant._fields])
+    given = layer._options
+    return Variant(*[getattr(layer if name in given else PLAIN, name) for name in Variant._fields])
 
 
 def changes(variant: Variant) -> dict[str, Any]:
@@ -69,7 +74,7 @@ def _check(layer: Any, variant: Variant) -> None:
             raise TypeError(f"{name}: expected a bool, got {type(value).__name__}")
     check_rates(variant)
     changed, kind = changes(variant), layer.mode.partition("_")[0]
-    for name in changed.keys() & {"activation", "recurrent_activation"}:
+    for name in changed.keys() & _FUNCTIONS:
         if not callable(changed[name]) or isinstance(changed[name], type):
             raise TypeError(
                 f"{name}: expected a function such as torch.relu, got {changed[name]!r}"
@@ -98,18 +103,73 @@ def _check(layer: Any, variant: Variant) -> None:
 def adopt(layer: Any, variant: Variant) -> None:
     """Gives a new layer its options, and the weights that they need."""
     _check(layer, variant)
-    if not changes(variant):
-        return
-    layer._varied = True
-    rates = {name: float(getattr(variant, name)) for name in ("recurrent_dropout", "zoneout")}
-    for name, value in (variant._asdict() | rates).items():
-        setattr(layer, name, value)
+    for name, value in changes(variant).items():
+        if _has_its_own(layer, name):
+            raise TypeError(
+                f"{name}: {type(layer).__name__} has an attribute of its own by that name"
+            )
+        _store(layer, name, value)
     like = layer.weight_hh_l0
     for names in _gain_names(layer):
         for role, name in names.items():
             size = like.shape[0] if role in GAINS else layer.hidden_size
             layer._parameters[name] = nn.Parameter(like.new_empty(size))
     reset_gains(layer)
+
+
+def _store(layer: Any, name: str, value: Any) -> None:
+    layer._options = (*dict.fromkeys([*(layer._options if layer._varied else ()), name]),)
+    layer._varied = True
+    if not isinstance(value, nn.Module):
+        layer._modules.pop(name, None)
+    value = float(value) if name in _RATES else value
+    nn.Module.__setattr__(layer, name, value)
+
+
+def set_if_option(layer: Any, name: str, value: Any) -> bool:
+    """Returns False if the name is not meant as our option, but as an attribute of the user's."""
+    is_ours = layer._varied and name in layer._options
+    if not is_ours and _has_its_own(layer, name):
+        return False
+    is_rate = name in _RATES and layer._varied and is_number(value)
+    if _in_a_method_of(layer) and not is_rate:
+        if is_ours and value != getattr(layer, name):
+            raise ValueError(
+                f"{name}: {type(layer).__name__} gave its cell {getattr(layer, name)!r} by this "
+                f"name, and now assigns {value!r} to it; give your own attribute another name"
+            )
+        return bool(is_ours)
+    if not is_ours and name not in _FUNCTIONS and isinstance(value, (nn.Module, Tensor)):
+        return False
+    variant = variant_of(layer)._replace(**{name: value})
+    _check(layer, variant)
+    if variant.layer_norm and not hasattr(layer, "gain_hh_l0"):
+        raise ValueError("layer_norm: it needs weights, so pass it when you make the layer")
+    if layer._is_prepacked and changes(variant):
+        raise ValueError(f"cannot set {name} of a frozen layer: the frozen kernels lack it")
+    if layer._varied or changes(variant):
+        _store(layer, name, value)
+    return True
+
+
+def _has_its_own(layer: Any, name: str) -> bool:
+    """Whether the layer has an attribute by this name that did not come from us."""
+    holders = vars(layer), layer._modules, layer._parameters, layer._buffers
+    is_overridden = not isinstance(inspect.getattr_static(type(layer), name), Default)
+    return is_overridden or any(name in holder for holder in holders)
+
+
+def _in_a_method_of(layer: Any) -> bool:
+    """Whether a subclass's own code is running. What that assigns is the subclass's business."""
+    own = [cls for cls in type(layer).__mro__ if not cls.__module__.startswith(_LIBRARIES)]
+    methods = {name for cls in own for name in vars(cls)} - {"__setattr__"}
+    frame = inspect.currentframe()
+    while methods and (frame := frame and frame.f_back):
+        code = frame.f_code
+        first = code.co_varnames[0] if code.co_name in methods and code.co_argcount else None
+        if first and frame.f_locals.get(first) is layer:
+            return True
+    return False
 
 
 def _gain_names(layer: Any) -> list[dict[str, str]]:
