@@ -60,12 +60,7 @@ def _layers(
     tensors = (input, *states, *weights)
     if not _is_for_the_engine(tensors):
         return None
-    run = _infer
-    if needs_gradient(tensors):
-        run = run_with_gradients
-        # Where torch keeps only a copy of the input or nothing, programs may write to it later.
-        if not input.is_contiguous() or not weights[0].requires_grad:
-            input = input.clone(memory_format=torch.contiguous_format)
+    run = run_with_gradients if needs_gradient(tensors) else _infer
     width, hidden = states[0].shape[-1], states[-1].shape[-1]
     options = (cell, hidden, layers, bidirectional, bias, 0 if width == hidden else width, False)
     call = Call(

@@ -15,6 +15,8 @@ class BackEnd(NamedTuple):
     host_reserved_length: int
     backward_reads_output: bool
     computes_in_half: bool
+    # Torch.nn often keeps only a copy of the input there, so programs may write to theirs.
+    copies_inputs: bool = False
     # The kernels of rnn_forward and rnn_backward, where they are Python functions. A call that
     # nothing watches goes straight to them.
     forward: Callable[[Call, int | None], list[Tensor]] | None = None
@@ -31,7 +33,13 @@ def _engine_reserve_bytes(call: Call) -> int:
 # The cuDNN back end adds itself as "cuda". On other devices only shapes are asked of the operators,
 # and autocast has its usual effect.
 BACK_ENDS = {
-    "cpu": BackEnd(_engine_reserve_bytes, 0, backward_reads_output=False, computes_in_half=False),
+    "cpu": BackEnd(
+        _engine_reserve_bytes,
+        0,
+        backward_reads_output=False,
+        computes_in_half=False,
+        copies_inputs=True,
+    ),
     "other": BackEnd(_engine_reserve_bytes, 0, backward_reads_output=False, computes_in_half=True),
 }
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._core.arguments import Call
 from .._core.back_ends import back_end
-from .._core.call import differentiable, map_differentiable
+from .._core.call import differentiable, map_differentiable, replace
 from .._core.private import autocast_is_on
 
 
@@ -32,4 +32,7 @@ def with_autocast(
         # Rounded weights would only be widened again, and every call would hold its own copy.
         alike = all(weight.dtype == dtype for weight in call.weights)
         working = dtype if alike else torch.float32
+        if torch.is_grad_enabled() and call.input.dtype == working != dtype:
+            # Torch keeps only its casts of these, so programs may write to them later.
+            call = replace(call, input=call.input.clone(), states=[s.clone() for s in call.states])
     return [result.to(dtype) for result in run(cast(call, working))]

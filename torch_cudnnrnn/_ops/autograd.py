@@ -11,7 +11,8 @@ from torch.autograd import Function
 from .._core import private
 from .._core.arguments import BackwardArguments, Call
 from .._core.back_ends import back_end
-from .._core.call import differentiable, with_differentiable
+from .._core.call import differentiable, replace, with_differentiable
+from .._core.kept_inputs import safe_to_keep
 from .._core.native import ops
 from .._core.tangents import has_tangent
 from .._reference.gradients import pull_back, reference_gradients
@@ -238,4 +239,12 @@ class DifferentiableBackward(Function):
 
 def run_with_gradients(call: Call) -> list[Tensor]:
     """Returns the output and the final states, without the two reserves."""
+    if (
+        back_end(call.input).copies_inputs
+        and len(call.weights) > 1
+        and not _may_be_recorded(call.input)
+    ):
+        recurrent = call.weights[0 if call.skip_input else 1]
+        states = [safe_to_keep(state, recurrent) for state in call.states]
+        call = replace(call, input=safe_to_keep(call.input, call.weights[0]), states=states)
     return list(Forward.apply(CallTemplate(call), *tensors_of(call))[:-2])

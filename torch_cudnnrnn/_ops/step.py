@@ -27,6 +27,8 @@ def run_step(cell: str, tensors: Sequence[Any]) -> Sequence[Tensor]:
         if tensors[3] is not None and not tensors[3].requires_grad:
             # Torch's cell keeps no input for such weights, so programs may write to it later.
             tensors = (tensors[0].clone(), *tensors[1:])
+        if tensors[1] is not None and tensors[4] is not None and not tensors[4].requires_grad:
+            tensors = (tensors[0], tensors[1].clone(), *tensors[2:])
         return _APPLY[cell](*tensors)  # type: ignore[no-any-return]
     return _forward(*tensors, cell, False)  # type: ignore[no-any-return]
 

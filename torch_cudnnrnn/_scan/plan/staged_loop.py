@@ -68,7 +68,7 @@ class StagedLoop:
             return _STEPS_AMONG_RANDOM_OPERATORS, _STEPS_AMONG_RANDOM_OPERATORS
         budget = self.inner.block_bytes
         drawn = _steps_within(2 * budget, resolved(self._noise_bytes, sizes))
-        # Each block reads the weights and adds to the totals, which must not cost more than its own work.
+        # Each block reads the weights and adds to the totals, which must not outweigh its own work.
         budget = max(budget, 2 * resolved(self._weight_bytes, sizes))
         return min(drawn, _steps_within(budget, resolved(self._temporary_bytes, sizes))), drawn
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core import private
+from ..._core.kept_inputs import may_change_unseen
 from ..._core.tangents import has_tangent
 from ..._reference.gradients import pull_back
 from ..errors import NotNativeError
@@ -32,7 +33,7 @@ def run_planned(job: Job, inputs: Tensors) -> list[Tensor]:
     plan, sizes = job.planned
     with private.no_autocast():
         if plan.flowing:
-            results = list(_Scan.apply(job, *inputs))
+            results = list(_Scan.apply(job, *map(_safe_to_keep, inputs)))
         elif torch.is_grad_enabled():
             with torch.no_grad():
                 results = plan.forward.run(inputs, job.reverse, sizes, keep=False)[0]
@@ -41,6 +42,11 @@ def run_planned(job: Job, inputs: Tensors) -> list[Tensor]:
     for i, dtype in enumerate(plan.forward.recording.final_dtypes if job.setting.autocast else ()):
         results[i] = results[i].to(dtype)
     return results
+
+
+def _safe_to_keep(tensor: Tensor) -> Tensor:
+    """Backward reads inputs that the loop may have kept only a copy of, or nothing."""
+    return tensor.clone() if type(tensor) is Tensor and may_change_unseen(tensor) else tensor
 
 
 class _Scan(torch.autograd.Function):
