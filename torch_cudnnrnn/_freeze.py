@@ -1,27 +1,22 @@
 """Makes a copy of a model for inference, whose recurrent layers own packed weights."""
 
-import copy
-import dataclasses
 import warnings
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
 from . import _convert
-from ._core.arguments import Call
 from ._frontend import conversion, frozen
-from ._frontend.layer import call_for_packing
+from ._frontend.copying import independent_copy
 from ._frontend.options import one_of
+from ._frontend.prepacking import packed_weights, weight_names
 from ._frontend.variants import changes, variant_of
 from ._frontend.weight_users import use_of_weights
-from .cells import cell_of
 from .recurrent import Recurrent
 
 Model = TypeVar("Model", bound=nn.Module)
-_CELL_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 def freeze(model: Model, *, precision: str = "float32") -> Model:
@@ -36,7 +31,8 @@ def freeze(model: Model, *, precision: str = "float32") -> Model:
     one_of("precision", precision, frozen.PRECISIONS)
     _convert.named_modules(model)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        made = copy.deepcopy(model, _without_history(model))
+        own = {*map(id, (*model.modules(), *model.parameters(), *model.buffers()))}
+        made = independent_copy(model, lambda value: id(value) in own)
         made.eval()
         for parameter in made.parameters():
             parameter.requires_grad_(False)
@@ -54,29 +50,6 @@ def freeze(model: Model, *, precision: str = "float32") -> Model:
     return made
 
 
-def _without_history(model: nn.Module) -> dict[int, Any]:
-    """Makes a memo for deepcopy, which refuses a tensor with a history, such as a kept state."""
-    pending: list[Any] = [vars(module) for module in model.modules()]
-    copies: dict[int, Any] = {}
-    seen = set()
-    while pending:
-        value = pending.pop()
-        if isinstance(value, Tensor) and not value.is_leaf:
-            copies[id(value)] = value.detach().clone()
-        elif isinstance(value, (tuple, list, dict)) and id(value) not in seen:
-            seen.add(id(value))
-            pending += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value):
-            pending.append(getattr(value, "__dict__", None))
-    return copies
-
-
-def _weight_names(module: Any) -> list[str]:
-    if isinstance(module, nn.RNNBase):
-        return list(module._flat_weights_names)
-    return [name for name in _CELL_WEIGHTS if getattr(module, name, None) is not None]
-
-
 def _obstacle(module: Any, model: nn.Module) -> str | None:
     if any(isinstance(m, Recurrent) and module in {*m.modules()} for m in model.modules()):
         return "Recurrent runs it faster as it is"
@@ -90,7 +63,7 @@ def _obstacle(module: Any, model: nn.Module) -> str | None:
         lacking += ["input_mode='skip_input'"] * (module.input_mode == "skip_input")  # type: ignore[comparison-overlap]
         if lacking:
             return f"the frozen kernels have no {lacking[0]}"
-    names = _weight_names(module)
+    names = weight_names(module)
     for name in names:
         stored = module._parameters.get(name) is not None and name not in vars(module)
         if not stored and not parametrize.is_parametrized(module, name):
@@ -106,24 +79,15 @@ def _obstacle(module: Any, model: nn.Module) -> str | None:
     return use_of_weights(module, names, model)
 
 
-def _is_out_of_range(weight: Tensor, precision: str) -> bool:
-    """Tests only against the range of a float type, since the packers check int8's themselves."""
-    narrowest = torch.float16 if precision == "float16" and weight.dim() == 2 else torch.float32
-    exact = weight.double().nan_to_num(0, 0, 0)
-    return not (exact.to(narrowest) - exact).norm() <= 0.01 * exact.norm()
-
-
 def _freeze_one(module: Any, name: str, precision: str) -> str | None:
     """Returns why not, if it leaves the module as it is."""
-    names = _weight_names(module)
-    weights = [getattr(module, each) for each in names]
-    for each, weight in zip(names, weights, strict=True):
+    names = weight_names(module)
+    weights = {each: getattr(module, each) for each in names}
+    for each, weight in weights.items():
         if not weight.is_cpu:
             raise ValueError(f"{each} of {name}: expected it on the CPU, got {weight.device}")
-        if _is_out_of_range(weight, precision):
-            return f"its {each} is too large or too small for {precision}"
     try:
-        packed = frozen.pack(_call(module, [weight.float() for weight in weights]), precision)
+        packed = packed_weights(module, weights, precision)
     except RuntimeError as error:
         if "allocate memory" in str(error):
             raise
@@ -140,10 +104,3 @@ def _freeze_one(module: Any, name: str, precision: str) -> str | None:
     module.register_buffer(frozen.BUFFER, packed)
     module._is_prepacked = True
     return None
-
-
-def _call(module: Any, weights: list[Tensor]) -> Call:
-    input = weights[0].new_empty(1, 0, module.input_size)
-    if isinstance(module, nn.RNNBase):
-        return call_for_packing(module, weights, input)
-    return frozen.cell_call(module, cell_of(module), input, [], weights)

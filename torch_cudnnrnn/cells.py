@@ -16,6 +16,7 @@ from ._frontend import route
 from ._frontend.conversion import Twinned
 from ._frontend.frozen import run_frozen_cell
 from ._frontend.inputs import state_list
+from ._frontend.prepacking import cell_of
 from ._frontend.weights import cell_weights
 from ._ops.step import run_step
 
@@ -24,11 +25,13 @@ __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
 _RNN_CELLS = {"tanh": "rnn_tanh", "relu": "rnn_relu"}
 
 
-def cell_of(module: Any) -> str:
-    """Returns the name, in the table of cells, of one of our cells or of torch's."""
-    if isinstance(module, nn.RNNCell):
-        return f"rnn_{module.nonlinearity}"
-    return "lstm" if isinstance(module, nn.LSTMCell) else "gru"
+def _check_unbatched(module: Any, input: Tensor, h: Any, c: Any) -> None:
+    """The engine sees a batch of one, and would name shapes that the caller never gave."""
+    states = [("hx", h)] if c is None else [("hx[0]", h), ("hx[1]", c)]
+    for name, tensor in ("input", input), *states:
+        width = module.input_size if name == "input" else module.hidden_size
+        if tensor is not None and tensor.shape != (width,):
+            raise RuntimeError(f"{name}: expected shape [{width}], got {list(tensor.shape)}")
 
 
 def _on_engine(module: Any, cell: str, input: Any, h: Any, c: Any) -> Sequence[Tensor] | None:
@@ -42,6 +45,7 @@ def _on_engine(module: Any, cell: str, input: Any, h: Any, c: Any) -> Sequence[T
     if runner == route.ENGINE:
         return run_step(cell, tensors)
     if runner == route.ENGINE_AS_A_BATCH:
+        _check_unbatched(module, input, h, c)
         batched = [None if tensor is None else tensor.unsqueeze(0) for tensor in tensors[:3]]
         return [state.squeeze(0) for state in run_step(cell, (*batched, *tensors[3:]))]
     if not isinstance(input, (Tensor, torch.fx.Proxy)):

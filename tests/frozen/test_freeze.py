@@ -277,8 +277,6 @@ def test_state_dicts_load_only_at_their_own_precision():
     assert_same(second(X), first(X), 0)
     with pytest.raises(RuntimeError, match=r"cell\.packed_weights: expected.*same precision"):
         second.load_state_dict(cr.freeze(Model(), precision="bfloat16").state_dict())
-    with pytest.raises(RuntimeError, match="packed_weights"):
-        second.load_state_dict(Model().state_dict())
     torch.save(first, file := io.BytesIO())
     assert_same(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(X), first(X), 0)
 

@@ -183,3 +183,10 @@ def test_a_changed_weight_takes_effect_at_once():
 def test_bad_calls(arguments, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         cr.LSTMCell(3, 4)(*arguments)
+
+
+def test_an_error_names_the_shapes_of_an_unbatched_call():
+    with pytest.raises(RuntimeError, match=r"hx\[0\]: expected shape \[3\], got \[2, 3\]"):
+        cr.LSTMCell(5, 3)(torch.zeros(5), (torch.zeros(2, 3), torch.zeros(2, 3)))
+    with pytest.raises(RuntimeError, match=r"input: expected shape \[5\], got \[4\]"):
+        cr.GRUCell(5, 3)(torch.zeros(4))

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import threading
 
 import pytest
 import torch
@@ -170,3 +171,65 @@ def test_results_that_could_be_read_either_way(batch):
     xs = torch.randn(4, batch, 3)
     assert_same(cr.Recurrent(output_and_state)(xs)[0], 2 * xs.cumsum(0))
     assert_same(cr.Recurrent(pair)(xs)[0], xs.cumsum(0))
+
+
+@pytest.mark.parametrize("lengths", [[5, 2, 3, 1], [0, 4, 4, 5], [0, 0, 0, 0]])
+def test_an_input_that_the_sequences_share_in_reverse(lengths):
+    weight, xs, times = learn(3), learn(5, 4, 3), learn(5)
+    resets = torch.tensor([[1, 0, 0, 1], [0, 1, 0, 0], [0, 0, 1, 0], [0, 1, 0, 0], [1, 0, 0, 1]])
+
+    def cell(x, h, time):
+        return torch.tanh((x if h is None else weight * h + x) + time)
+
+    layer, zeros = cr.Recurrent(cell, cell), torch.zeros(4, 3)
+    found, expected = (
+        outcome(layer((xs, times), hx, lengths=lengths, resets=resets), [weight, xs, times])
+        for hx in (None, (zeros, zeros))
+    )
+    assert_same(found, expected)
+
+
+def test_the_output_is_the_first_tensor_that_the_cell_returns():
+    def cell(x, state):
+        c = x if state is None else 0.5 * state["c"] + x
+        return {"h": c.tanh(), "c": c}
+
+    layer, xs, zeros = cr.Recurrent(cell), torch.randn(5, 3, 4), torch.zeros(3, 4)
+    assert_same(layer(xs, {"c": zeros, "h": zeros}), layer(xs))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_rows_that_do_not_reset_never_start_from_zeros(reverse):
+    weight, xs = learn(4), learn(5, 3, 4)
+
+    def cell(x, h):
+        h = (torch.ones_like(x) if h is None else h) * weight
+        return h / (h.square().sum(1, True) + x[:, :1].clamp(min=0)).sqrt() + x
+
+    layer, resets = cr.Recurrent(cell, cell if reverse else None), torch.zeros(5, 3)
+    with torch.no_grad():
+        xs[:, 0, 0], xs[:, 1:, 0] = 1, -1  # only the first sequence can start from zeros
+    for resets[0, 0] in 0, 1:
+        found = outcome(layer(xs, resets=resets)[0][:, 1:], [weight])
+        assert_same(found, outcome(layer(xs[:, 1:])[0], [weight]))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("kind", ["weight norm", "closure", "lock"])
+def test_the_trial_of_a_pair_leaves_no_trace(kind):
+    class Cell(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.norm = nn.utils.weight_norm(nn.Linear(4, 4)), nn.BatchNorm1d(4)
+            self.lock = threading.Lock() if kind == "lock" else None
+
+        def forward(self, x, state):
+            h, c = (x * 0, x * 0) if state is None else state
+            c = c + self.norm(self.linear(x + h))
+            return c.tanh(), c
+
+    cell = Cell()
+    given = (lambda x, state: cell(x, state)) if kind == "closure" else cell
+    with pytest.warns(UserWarning, match="Python loop"):
+        cr.Recurrent(given)(torch.randn(5, 3, 4), resets=torch.zeros(5, 3))[0].sum().backward()
+    assert cell.norm.num_batches_tracked == 5

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._core.private import compiling
+from .._core.private import compiling, transforms_active
 from .._core.sequences import mirrored
-from .._scan.masks import where_rows, with_masks
+from .._scan.masks import check_lengths, where_rows, with_masks
 from .._scan.trees import describe, leaves, leaves_like, rebuild, same_structure
 from .packing import Padded, map_leaves
 from .scan_call import checked_scan
@@ -20,7 +20,7 @@ _STOCK_FORWARDS = ("torch.nn.modules.rnn", "torch_cudnnrnn.cells")
 def _step(cell: Any, state: Any, arguments: Any) -> tuple[Any, Any]:
     result = cell(arguments[0], state, *arguments[1:])
     if same_structure(state, result):
-        return result, leaves_like("state", state, result)[0]
+        return result, leaves("state", result)[0]
     if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise TypeError(
             f"cell: expected it to return a state like {describe(state)}, or (output, state), "
@@ -59,6 +59,8 @@ def _from_nothing(
     """The cell makes its own first state, so each sequence's first step runs in Python."""
     inputs = leaves("input", arguments)
     count, steps = len(inputs), inputs[0].shape[0]
+    if reverse and lengths is not None and any(x.dim() == 1 for x in inputs):
+        return _back_from_each_end(cell, arguments, lengths, resets)
     inputs = with_masks([], inputs, lengths, resets, reverse)
     lengths = None if lengths is None else lengths.to(inputs[0].device, torch.int64)
     if reverse:
@@ -81,6 +83,41 @@ def _from_nothing(
     return output, state
 
 
+def _back_from_each_end(cell: Any, arguments: Any, lengths: Tensor, resets: Any) -> tuple[Any, Any]:
+    """An input that the sequences share cannot be mirrored within each one's length. So the first
+    step runs once for each length, and the others run in reverse where they are."""
+    inputs = leaves("input", arguments)
+    if not _can_read(lengths):
+        raise ValueError(
+            "hx: expected a state, got None. Compiled or transformed, a reverse cell cannot make "
+            "its own from an input of shape [T] with lengths."
+        )
+    steps, device = inputs[0].shape[0], inputs[0].device
+    check_lengths(lengths, steps)
+    lengths, first = lengths.to(device, torch.int64), None
+    rows = torch.arange(len(lengths), device=device)
+    last = (lengths - 1).clamp(min=0)
+    for length in sorted({*lengths.tolist()} - {0}) or [1]:
+        # The other rows borrow the input of one that ends here.
+        ends = lengths == length
+        source = torch.where(ends, rows, ends.int().argmax()) if len(rows) else rows
+        given = [x[length - 1, source] if x.dim() > 1 else x[length - 1] for x in inputs]
+        found = _first_step(cell, rebuild(arguments, iter(given)), None)
+        earlier: Any = leaves("state", first) or [None] * len(leaves("state", found))
+        pairs = zip(leaves("state", found), earlier, strict=True)
+        first = rebuild(found, iter([where_rows(ends, *pair) for pair in pairs]))
+    start, y = first  # type: ignore[misc]
+    if resets is not None:
+        kept = (resets.to(device)[last, rows] == 0) | (lengths < 2)
+        start = map_leaves("state", lambda t: where_rows(kept, t, None), start)
+    state, ys = checked_scan(
+        functools.partial(_step, cell), start, arguments, last, resets, True, False
+    )
+    at_end = torch.arange(steps, device=device)[:, None] == lengths - 1
+    pairs = zip(leaves_like("output", ys, y), leaves("output", ys), strict=True)
+    return rebuild(ys, iter([where_rows(at_end, a.expand_as(b), b) for a, b in pairs])), state
+
+
 def _first_step(cell: Any, arguments: Any, anew: Tensor | None) -> tuple[Any, Any]:
     result = cell(arguments[0], None, *arguments[1:])
     if not leaves("cell's result", result):
@@ -92,13 +129,19 @@ def _first_step(cell: Any, arguments: Any, anew: Tensor | None) -> tuple[Any, An
         and not _is_state(cell, arguments, result)
     ):
         y, state = result
-    if anew is None:
+    if anew is None or (_can_read(anew) and not anew.any()):
         return state, y
-    from_zeros = _step(cell, map_leaves("state", torch.zeros_like, state), arguments)
+    # The other rows must not start from zeros, of which the cell might make NaN.
+    start = map_leaves("state", lambda t: where_rows(~anew, t.detach(), None), state)
+    from_zeros = _step(cell, start, arguments)
     pairs = zip(
         leaves_like("state", (state, y), from_zeros), leaves("state", (state, y)), strict=True
     )
     return rebuild((state, y), iter([where_rows(anew, *pair) for pair in pairs]))  # type: ignore[no-any-return]
+
+
+def _can_read(tensor: Tensor) -> bool:
+    return not (compiling() or transforms_active() or tensor.is_meta)
 
 
 def _is_state(cell: Any, arguments: Any, pair: Any) -> bool:

@@ -11,6 +11,7 @@ from torch.nn.utils import parametrizations, parametrize
 from .._core import patches
 from . import frozen, fx
 from .options import OUR_OPTIONS
+from .prepacking import adapt_checkpoint
 from .variants import options_torch_lacks
 from .weights import cache_weights, drop_cached_weights
 
@@ -51,9 +52,7 @@ class Twinned(nn.Module):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *rest: Any, **keywords: Any
     ) -> None:
-        name = prefix + frozen.BUFFER
-        if self._is_prepacked and (problem := frozen.mismatch(self, state_dict.get(name))):
-            raise RuntimeError(f"{name}: {problem}")
+        adapt_checkpoint(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest, **keywords)
 
     def __prepare_scriptable__(self) -> nn.Module:

@@ -64,6 +64,12 @@ def describe(module: Any) -> str:
     return f", frozen={PRECISIONS[header[_FORMAT_BYTE]]!r}" if header else ", frozen"
 
 
+def precision_of(module: Any) -> str:
+    if (header := _header(module._buffers[BUFFER])) is None:
+        raise RuntimeError("its buffer is yet to be filled, and so has no precision")
+    return PRECISIONS[header[_FORMAT_BYTE]]
+
+
 def mismatch(module: Any, given: Any) -> str | None:
     """Says why a state dict's weights do not fit: another precision's may have the same size."""
     own = module._buffers[BUFFER]

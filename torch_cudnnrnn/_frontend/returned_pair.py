@@ -1,16 +1,19 @@
 """Finds out whether the pair that a cell returned is its state, or an output and a state."""
 
 import contextlib
-import copy
 import gc
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from .._core.listening import listening
 from .._scan.graph.noise import forked_generator
 from .._scan.trees import leaves, rebuild, same_structure
+from .copying import independent_copy
+from .undoing import undone_afterwards
 
 _known: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
@@ -37,7 +40,8 @@ def takes_back(cell: Any, structures: Any, *tensors: torch.Tensor) -> bool:
 
 def _fits(cell: Any, arguments: Any, state: Any, pair: Any) -> bool:
     try:
-        again = _disposable(cell)(arguments[0], state, *arguments[1:])
+        with _disposable(cell) as trial:
+            again = trial(arguments[0], state, *arguments[1:])
         shapes = [[t.shape for t in leaves("state", tree)] for tree in (pair, again)]
     except Exception:
         return False
@@ -63,9 +67,14 @@ class _NoRowsOf(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _disposable(cell: Any) -> Any:
-    """Copies the cell, so that the trial leaves no trace in its buffers and attributes."""
+@contextlib.contextmanager
+def _disposable(cell: Any) -> Iterator[Any]:
+    """Yields a cell to try, such that the trial leaves no trace in buffers and attributes."""
     try:
-        return copy.deepcopy(cell, {id(parameter): parameter for parameter in cell.parameters()})
-    except Exception:
-        return cell
+        made = independent_copy(
+            cell, lambda v: isinstance(v, (nn.Module, Tensor)), lambda v: type(v) is nn.Parameter
+        )
+    except Exception:  # It holds something like a lock, so the cell itself must run.
+        made = None
+    with undone_afterwards(cell) if made is None else contextlib.nullcontext():
+        yield cell if made is None else made

@@ -3,6 +3,7 @@
 It goes by the names that the code mentions, so it errs towards leaving a layer as it is.
 """
 
+import dis
 import functools
 import inspect
 from collections.abc import Iterator
@@ -11,12 +12,22 @@ from typing import Any
 
 from torch import nn
 
-_ALL_PARAMETERS = {"parameters", "named_parameters", "state_dict"}
+# These list what a module holds, which freezing changes.
+_LISTINGS = {"parameters", "named_parameters", "buffers", "named_buffers", "state_dict"}
+_FIRST_PARAMETER = "parameters(), for the first of them"
 _BY_OTHER_NAMES = {"_parameters", "all_weights", "_flat_weights"}
 
 
 def _words(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+    chain_follows = None  # the name before the attributes that are being read
+    for instruction in dis.get_instructions(code):
+        if instruction.opcode not in dis.hasname:
+            continue
+        name = instruction.argval
+        # Code often asks for the first parameter, for its dtype and device alone.
+        yield _FIRST_PARAMETER if name == "parameters" and chain_follows == "next" else name
+        if name == "parameters" or (instruction.opname == "LOAD_GLOBAL" and name != "iter"):
+            chain_follows = name
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _words(constant)
@@ -36,32 +47,33 @@ def _users_code(function: Any) -> CodeType | None:
 
 
 def _words_in_a_call(module: nn.Module) -> set[str]:
-    """In its forward and its hooks, and in the methods that those mention."""
+    """Collects those of its forward, of its hooks, and of the methods that those mention."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     pending = ["forward", *(w for code in map(_users_code, hooks) if code for w in _words(code))]
     found: set[str] = set()
     while pending:
         if (word := pending.pop()) not in found:
             found.add(word)
-            methods = [vars(cls)[word] for cls in type(module).__mro__ if word in vars(cls)]
+            owners = (module, *type(module).__mro__)
+            methods = [vars(owner)[word] for owner in owners if word in vars(owner)]
             pending += [w for code in map(_users_code, methods) if code for w in _words(code)]
     return found
 
 
 def use_of_weights(layer: nn.Module, names: list[str], model: nn.Module) -> str | None:
-    """By the layer itself, or by a module of the model that holds it."""
+    """Says how the layer itself, or a module of the model that holds it, uses its weights."""
     for holder in model.modules():
         if not any(inner is layer for inner in holder.modules()):
             continue
         kind, replaced = type(holder).__name__, vars(holder).get("forward")
         if replaced and (holder is layer or inspect.isfunction(replaced)):
             return f"{kind}.forward was replaced, by something that may call the original"
-        telling = {*names, *_BY_OTHER_NAMES}
+        telling = {*names, *_BY_OTHER_NAMES, *_LISTINGS}
         recurrent = [m for m in holder.modules() if isinstance(m, (nn.RNNBase, nn.RNNCellBase))]
         if holder is layer or {*holder.parameters()} <= {
             p for m in recurrent for p in m.parameters()
         }:
-            telling |= _ALL_PARAMETERS
+            telling.add(_FIRST_PARAMETER)
         if any(child is layer for child in holder.children()):
             telling |= {"setattr", "register_parameter"}
         if isinstance(layer, nn.RNNCellBase):
