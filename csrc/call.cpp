@@ -22,16 +22,6 @@ size_t index_by_name(const char* argument, const std::string& name, const Items&
   fail(argument, ": expected one of ", names, ", got '", name, "'");
 }
 
-// A storage can shrink under its tensor, as when a sharded parameter is freed.
-bool has_its_data(const Tensor& tensor) {
-  if (tensor.numel() == 0) return true;
-  const Sizes sizes = tensor.sizes(), strides = tensor.strides();
-  int64_t last = tensor.storage_offset(), bytes;
-  for (size_t i = 0; i < sizes.size(); ++i) last += (sizes[i] - 1) * strides[i];
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
-  return last < bytes / static_cast<int64_t>(tensor.element_size());
-}
-
 // `name` is a function, so that a name is only built for a message.
 template <class Name>
 void check_data(const Tensor& tensor, Name name) {

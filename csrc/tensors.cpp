@@ -55,6 +55,15 @@ Tensor copy_of(const Tensor& tensor, int32_t dtype, Device device) {
   return copy;
 }
 
+bool has_its_data(const Tensor& tensor) {
+  if (tensor.numel() == 0) return true;
+  const Sizes sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t last = tensor.storage_offset(), bytes;
+  for (size_t i = 0; i < sizes.size(); ++i) last += (sizes[i] - 1) * strides[i];
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  return last < bytes / static_cast<int64_t>(tensor.element_size());
+}
+
 bool is_aligned(const Tensor& tensor, size_t alignment) {
   return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % alignment == 0;
 }

@@ -39,6 +39,8 @@ Tensor copy_of(const Tensor& tensor, int32_t dtype, Device device);
 // The tensor itself if it is contiguous, has the dtype and is aligned; otherwise such a copy.
 Tensor dense(const Tensor& tensor, int32_t dtype, size_t alignment);
 bool is_aligned(const Tensor& tensor, size_t alignment);
+// A storage can shrink under its tensor, as when a sharded parameter is freed.
+bool has_its_data(const Tensor& tensor);
 
 std::string describe_sizes(Sizes sizes);
 std::string describe_dtype(int32_t dtype);

@@ -49,6 +49,8 @@ std::vector<Tensor> run_on(const Program& program, std::vector<Tensor>& inputs, 
       RNN_CHECK(device_of(input) == host_device() && input.sizes().equals(sizes),
                 "inputs: expected a CPU tensor of shape ", describe_sizes(sizes), ", got ",
                 describe_sizes(input.sizes()), " on ", describe_device(device_of(input)));
+      RNN_CHECK(has_its_data(input), "inputs: expected a storage that holds the shape ",
+                describe_sizes(sizes), ", got one that was freed or shrunk");
       if (buffer.is_timed() && input.strides()[0] == 0) {
         input = torch::stable::select(input, 0, 0);
         job.step_strides[b] = 0;

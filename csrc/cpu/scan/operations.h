@@ -9,6 +9,7 @@
   X(copy, 1) X(neg, 1) X(abs, 1) X(sqrt, 1) X(floor, 1) X(round, 1)                                \
   X(exp, 1) X(expm1, 1) X(log, 1) X(log1p, 1) X(sigmoid, 1) X(tanh, 1) X(erf, 1) X(erfc, 1)        \
   X(sin, 1) X(cos, 1) X(tan, 1) X(asin, 1) X(acos, 1) X(atan, 1) X(asinh, 1) X(acosh, 1)           \
+  X(log2, 1) X(log10, 1) X(sinh, 1) X(cosh, 1)                                                     \
   X(to_float32, 1) X(to_float16, 1) X(to_bfloat16, 1)                                              \
   X(add, 2) X(sub, 2) X(mul, 2) X(div, 2) X(maximum, 2) X(minimum, 2)                              \
   X(lt, 2) X(le, 2) X(eq, 2) X(ne, 2) X(pow, 2) X(fmod, 2) X(atan2, 2) X(copysign, 2)              \

@@ -86,8 +86,19 @@ def norm(x: Value, order: float = 2, *args: Any, dtype: Any = None) -> Any:
     return reduction(reduce)(x, *args)
 
 
+def _centred(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    """Returns x less its mean, and the mean. A large mean would be rounded by more than a small
+    spread, so the sum is taken of the differences from the first element."""
+    first = x
+    for dim in dims:
+        first = first.narrow(dim, Span(0, 1))
+    shifted = x - first
+    rest = mean(shifted, dims)
+    return shifted - rest, first + rest
+
+
 def variance(x: Value, dims: Sequence[int], correction: Any = None) -> Value:
-    centred = x - mean(x, dims)
+    centred = _centred(x, dims)[0]
     freedom = max(0, _count(x, dims) - (1 if correction is None else correction))
     return total(centred * centred, dims) / freedom
 
@@ -97,7 +108,8 @@ def deviation(x: Value, dims: Sequence[int], correction: Any = None) -> Value:
 
 
 def variance_and_mean(x: Value, dims: Sequence[int], correction: Any = None) -> tuple[Value, Value]:
-    return variance(x, dims, correction), mean(x, dims)
+    centre = _centred(x, dims)[1]
+    return variance(x, dims, correction), where(equal(centre, centre), centre, mean(x, dims))
 
 
 def softmax(x: Value, dim: int, half_to_float: bool = False) -> Value:
@@ -127,8 +139,7 @@ def log_softmax_backward(grad: Value, y: Value, dim: int, dtype: Any) -> Value:
 
 def layer_norm(x: Value, shape: Any, gain: Any, bias: Any, eps: float) -> tuple[Value, ...]:
     dims = _dims(x, range(-len(shape), 0))
-    centre = mean(x, dims)
-    centred = x - centre
+    centred, centre = _centred(x, dims)
     rstd = 1 / sqrt(total(centred * centred, dims) * (1 / _count(x, dims)) + eps)
     y = centred * rstd if gain is None else centred * rstd * gain
     return y if bias is None else y + bias, centre, rstd

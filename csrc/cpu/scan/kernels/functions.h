@@ -61,6 +61,7 @@ RNN_BY_LANE(acos, acos(x[i]))
 RNN_BY_LANE(atan, atan(x[i]))
 RNN_BY_LANE(asinh, asinh(x[i]))
 RNN_BY_LANE(acosh, acosh(x[i]))
+RNN_BY_LANE(log10, log10(x[i]))
 RNN_BY_LANE(pow, pow(x[i], y[i]))
 RNN_BY_LANE(fmod, fmod(x[i], y[i]))
 RNN_BY_LANE(atan2, atan2(x[i], y[i]))
@@ -142,9 +143,24 @@ RNN_INLINE V expm1(V x) {
   return x > kNegligible ? exp(x) : e.scale * e.fraction + (e.scale - 1);
 }
 
-// With x = m 2^e and m near 1, log(m) = 2 atanh((m - 1) / (m + 1)).
+// Far out, these two square the function of x / 2, since that of x would overflow before they do.
 template <class V>
-RNN_INLINE V log(V x) {
+RNN_INLINE V sinh(V x) {
+  const auto distant = abs(x) > 80;
+  const V t = expm1(distant ? abs(x) * 0.5f : abs(x));
+  return copysign(distant ? t * 0.5f * t : (t + t / (t + 1)) * 0.5f, x);
+}
+
+template <class V>
+RNN_INLINE V cosh(V x) {
+  const auto distant = abs(x) > 80;
+  const V t = exp(distant ? abs(x) * 0.5f : abs(x));
+  return distant ? t * 0.5f * t : (t + 1 / t) * 0.5f;
+}
+
+// With x = m 2^e and m near 1, log(m) = 2 atanh((m - 1) / (m + 1)).
+template <bool kBinary, class V>
+RNN_INLINE V logarithm(V x) {
   using B = Bits<V>;
   const auto tiny = x < Limits<V>::min();
   const B bits = (B)(tiny ? x * all<V>(0x1p64) : x);
@@ -158,10 +174,16 @@ RNN_INLINE V log(V x) {
                                                     2. / 11, 2. / 9, 2. / 7, 2. / 5, 2. / 3});
   using Constants = ExpConstants<Scalar<V>>;
   const V finite =
-      e * Constants::kLn2High + (s + s + (s * square * series + e * Constants::kLn2Low));
+      kBinary ? e + (s + s + s * square * series) * all<V>(1.4426950408889634)
+              : e * Constants::kLn2High + (s + s + (s * square * series + e * Constants::kLn2Low));
   const V below = x == 0 ? -splat(Limits<V>::infinity()) : splat(Limits<V>::quiet_NaN());
   return x > 0 ? (x < Limits<V>::infinity() ? finite : x) : below;
 }
+
+// clang-format off
+template <class V> RNN_INLINE V log(V x) { return logarithm<false>(x); }
+template <class V> RNN_INLINE V log2(V x) { return logarithm<true>(x); }
+// clang-format on
 
 // The second term restores what rounding 1 + x lost.
 template <class V>
