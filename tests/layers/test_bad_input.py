@@ -290,3 +290,12 @@ def test_resets_kept_from_inference_mode():
         for r in (resets, resets.clone())
     ]
     assert_same(*grads, 0)
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 8])
+@pytest.mark.parametrize("make", [cr.LSTM, cr.GRUCell, lambda *sizes: cr.freeze(cr.GRU(*sizes))])
+def test_a_freed_weight(make, kept_bytes):
+    layer = make(3, 4)
+    [*layer.state_dict().values()][-1].untyped_storage().resize_(kept_bytes)
+    with pytest.raises(RuntimeError, match="freed or shrunk"):
+        layer(torch.zeros(2, 3))

@@ -45,7 +45,7 @@ NOT_NATIVE = {
     "mm mixes the sequences": lambda h, x: (h @ h.t() @ x / 9, h),
     "the new state mixes": lambda h, x: (h.t() + x, h),
     "flip mixes": lambda h, x: (h.flip(0) + x, h),
-    "convolution is not a native": lambda h, x: (
+    "conv1d is not a native": lambda h, x: (
         F.conv1d(h[:, None], h.new_ones(1, 1, 1))[:, 0] + x,
         h,
     ),
@@ -214,7 +214,7 @@ def test_explain_sorts_the_work():
 
 def test_a_hook_on_the_state():
     xs = learn(4, 3, 4)
-    with pytest.warns(UserWarning, match="it uses requires_grad"):
+    with pytest.warns(UserWarning, match="it registers a hook"):
         check(clips_its_gradient, torch.ones(3, 4), xs, strict=False)
 
 
@@ -227,3 +227,69 @@ def test_a_cached_tensor_and_numpys_generator():
         check(lambda h, x: (h, x * mask()), H, XS + 1, strict=False)
     with pytest.raises(RuntimeError, match="NumPy's generator"):
         cr.scan(lambda h, x: (h, torch.from_numpy(np.random.randn(3))), H, XS, strict=True)
+
+
+def with_many_obstacles(h, x):
+    g = h * 1
+    g = g + torch.linalg.solve(g.t() @ g + torch.eye(4), x.t()).t()
+    x += 1
+    g = g * x.max().item()
+    g = g if g.sum() > 0 else -g
+    g = g.sort(1).values + x[x > 0].sum()
+    return g, h
+
+
+def test_all_obstacles_are_reported_at_once_in_the_users_words():
+    init, xs = torch.randn(3, 4), torch.randn(5, 3, 4)
+    before, first = xs.clone(), with_many_obstacles.__code__.co_firstlineno
+    texts = [cr.explain(with_many_obstacles, init, xs)]
+    with pytest.raises(RuntimeError, match="strict=True") as raised:
+        cr.scan(with_many_obstacles, init, xs, strict=True)
+    assert torch.equal(xs, before)
+    with pytest.warns(UserWarning, match="Python loop") as told:
+        found = cr.scan(with_many_obstacles, init, xs)
+    torch.testing.assert_close(found, loop(with_many_obstacles, init, before))
+    for text in *texts, str(raised.value), str(told[-1].message):
+        for line, words in [
+            (2, "linalg.solve is not a native operation"),
+            (3, "+= changes a tensor from outside the step: x"),
+            (4, "item takes a number from data into Python"),
+            (5, "it branches on a tensor's value"),
+            (6, "indexing by a tensor makes a shape from data"),
+            (6, "sort is not a native operation"),
+        ]:
+            assert f"{words}, at {__file__}:{first + line}" in text
+
+
+def adds_in_place(h, x):
+    h += x
+    return h, h
+
+
+@pytest.mark.parametrize(
+    ("step", "words"),
+    [
+        (adds_in_place, "+= changes a tensor from outside the step: the state"),
+        (lambda h, x: (h + x if random.random() < 0.5 else h, h), "Python's random module"),
+        (lambda h, x: (h + x * random.random(), h), "Python's random module"),
+        (lambda h, x: (h + x * 2 if x.requires_grad else h + x + x, h), "it uses requires_grad"),
+        (lambda h, x: (torch.cond(h.sum() > 0, torch.sin, torch.cos, (x,)), h), "torch.cond"),
+    ],
+)
+def test_the_words_and_the_line_of_an_obstacle(step, words):
+    text = cr.explain(step, torch.zeros(3, 4), torch.ones(5, 3, 4))
+    assert f"{words}, at {__file__}:" in text
+    assert ";" not in text
+
+
+def test_a_freed_storage_is_an_error():
+    weight = learn(4)
+
+    def run():
+        return cr.scan(lambda h, x: (h * weight + x, None), H.double(), XS.double())[0].sum()
+
+    loss = run()
+    weight.untyped_storage().resize_(0)
+    for action in run, loss.backward:
+        with pytest.raises(RuntimeError, match="was freed"):
+            action()

@@ -1,6 +1,7 @@
 """Whatever changes between two calls takes effect, and nothing is taken for something else."""
 
 import functools
+import os
 import types
 
 import pytest
@@ -167,3 +168,147 @@ def test_an_int_that_cannot_be_a_symbol_may_change():
 
     for dim, index in (1, 0), (2, 1), (1, slice(1, None)), (2, 2), (1, 0):
         check(indexing(dim, index), torch.randn(2, 3, 4), learn(5, 2, 3, 4))
+
+
+def test_classes_that_gain_methods(monkeypatch):
+    class Middle(nn.Linear):
+        pass
+
+    class Layer(Middle):
+        pass
+
+    layer, init, xs = Layer(4, 4), learn(3, 4), learn(5, 3, 4)
+    for change in (
+        lambda: None,
+        lambda: setattr(Middle, "forward", lambda self, v: v * 2),
+        lambda: setattr(Layer, "forward", lambda self, v: v * 3),
+        lambda: delattr(Layer, "forward"),
+        lambda: monkeypatch.setattr(torch.Tensor, "erf", torch.Tensor.sin),
+        monkeypatch.undo,
+    ):
+        change()
+        check(lambda h, x: (layer(h).erf() + x, h), init, xs)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: float(os.getenv("SCAN_RATE", "1")),
+        lambda: float(os.environ.get("SCAN_RATE", "1")),
+        lambda: 2 if "SCAN_RATE" in os.environ else 1,
+    ],
+)
+def test_the_environment(read, monkeypatch):
+    init, xs = learn(3, 4), learn(5, 3, 4)
+    for value in None, "0.5", "0.25", None:
+        monkeypatch.setenv("SCAN_RATE", value) if value else monkeypatch.delenv("SCAN_RATE", False)
+        check(lambda h, x: (h * read() + x, h), init, xs)
+
+
+def test_a_key_that_was_missing():
+    options, init, xs = {"other": 1}, learn(3, 4), learn(5, 3, 4)
+
+    def step(h, x):
+        try:
+            return h * options["rate"] + x, h
+        except KeyError:
+            return h + x, h
+
+    check(step, init, xs)
+    options["rate"] = options.pop("other") / 2
+    check(step, init, xs)
+
+
+@pytest.mark.filterwarnings("ignore:scan runs this step")
+@pytest.mark.parametrize("mark", ["allow_in_graph", "assume_constant_result"])
+def test_a_function_that_is_marked_for_the_compiler(mark):
+    rate, init, xs = [0.5], learn(3, 4), learn(5, 3, 4)
+    scaled = torch.compiler.allow_in_graph(lambda v: v * rate[0])
+    constant = torch.compiler.assume_constant_result(lambda: rate[0])
+    step = (
+        (lambda h, x: (scaled(h) + x, h)) if "graph" in mark else lambda h, x: (h * constant(), h)
+    )
+    for rate[0] in 0.5, 0.9, 0.1:
+        check(step, init, xs, strict="graph" in mark)
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, v, given):
+        ctx.given = given
+        return v * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * SCALE * ctx.given, None
+
+
+def test_python_state_in_a_custom_backward(monkeypatch):
+    init, xs, setting = learn(3, 4), learn(5, 3, 4), types.SimpleNamespace(given=2.0)
+
+    def step(h, x):
+        return h + Scaled.apply(x, setting.given), None
+
+    for factor in 1.0, 2.0, 3.0:
+        monkeypatch.setitem(globals(), "SCALE", factor)
+        loss, expected = cr.scan(step, init, xs, strict=True)[0].sum(), factor * setting.given
+        setting.given += 1  # Forward has read this one already.
+        assert torch.autograd.grad(loss, xs, retain_graph=True)[0].unique().item() == expected
+        monkeypatch.setitem(globals(), "SCALE", -1.0)
+        with pytest.raises(RuntimeError, match=f"was {factor} in forward and is now -1.0"):
+            loss.backward()
+
+
+def test_python_state_in_a_custom_operators_gradient():
+    factor, init, xs = [1.0], learn(3, 4), learn(5, 3, 4)
+
+    @torch.library.custom_op("scan_tests::scaled", mutates_args=())
+    def scaled(v: torch.Tensor) -> torch.Tensor:
+        return v.clone()
+
+    scaled.register_fake(torch.empty_like)
+    scaled.register_autograd(lambda ctx, grad: grad * factor[0])
+    with pytest.warns(UserWarning, match="the gradient of scan_tests_scaled is Python"):
+        for factor[0] in 1.0, 2.0:
+            check(lambda h, x: (h + scaled(x), h), init, xs, strict=False)
+
+
+@pytest.mark.filterwarnings("ignore:scan runs this step")
+def test_a_step_that_asks_whether_it_is_at_the_start():
+    init, xs = (learn(3, 4), learn(3, 4)), learn(5, 3, 4)
+    for is_start in lambda state: state is init, lambda state: state[1] is init[1]:
+
+        def step(state, x, is_start=is_start):
+            return ((x, x) if is_start(state) else (state[0] + x, state[1])), state[0]
+
+        check(step, init, xs, strict=False)
+        check(step, init, xs, strict=False, lengths=[5, 2, 1])
+
+
+@pytest.mark.filterwarnings("ignore:scan runs this step", "ignore:Dynamo detected")
+@pytest.mark.parametrize("decorate", [lambda f: f, torch.no_grad()])
+def test_a_mask_in_a_cache(decorate):
+    @functools.cache
+    @decorate
+    def mask():
+        return torch.rand(8, 8) > 0.5
+
+    for _ in range(2):
+        mask.cache_clear()
+        ys = cr.scan(lambda h, x: (h + x, x * mask()), torch.zeros(8, 8), torch.ones(6, 8, 8))[1]
+        assert (ys == mask()).all()
+
+
+def test_a_step_that_was_mended_becomes_native():
+    class Step(nn.Module):
+        def forward(self, h, x):
+            if self.logs:
+                print(end="")
+            return h + x, h
+
+    step, init, xs = Step(), learn(3, 4), learn(5, 3, 4)
+    step.logs = True
+    with pytest.warns(UserWarning, match="Python loop"):
+        cr.scan(step, init, xs)
+    step.logs = False
+    assert "Scan" in cr.scan(step, init, xs)[1].grad_fn.name()

@@ -1,14 +1,16 @@
 """Each operation on the state's cycle. Several share a step, since tracing one takes a while."""
 
+import contextlib
 import math
 
 import pytest
 import torch
-from scan_oracle import check, learn
+from scan_oracle import check, learn, without_interpreter
 from torch import nn
 from torch.nn import functional as F
 
 import torch_cudnnrnn as cr
+from torch_cudnnrnn._scan.targets.cpu import interpreted_loop
 
 ANY_NUMBER = {
     "torch": [
@@ -191,6 +193,89 @@ def test_pairs_of_awkward_numbers(isa, dtype):
     )
     found, expected = _through_states(PAIRS, *torch.cartesian_prod(numbers, numbers).t())
     torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_gradients_at_nan_and_infinity(dtype):
+    functions = [*ANY_NUMBER["torch"], *ANY_NUMBER["activations"], F.hardsigmoid, *IN_DOMAIN]
+    # Torch's kernels have a scalar tail, which treats NaN in its own way.
+    numbers = torch.tensor([math.nan, math.inf, -math.inf, 0.25] * 16, dtype=dtype)
+    given = [numbers[None].clone().requires_grad_() for _ in functions]
+
+    def step(state, x):
+        return [function(h) for function, h in zip(functions, state, strict=True)], None
+
+    found, expected = (
+        torch.autograd.grad([h.sum() for h in results], given)
+        for results in (cr.scan(step, given, torch.zeros(1, 1), strict=True)[0], step(given, 0)[0])
+    )
+    differing = {
+        index: (getattr(functions[index], "__name__", ""), a[0, :3].tolist(), b[0, :3].tolist())
+        for index, (a, b) in enumerate(zip(found, expected, strict=True))
+        if not torch.allclose(a, b, equal_nan=True)
+    }
+    assert not differing
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_logarithms_of_exact_powers_and_the_top_of_sinh(isa, dtype):
+    twos, tens = torch.arange(-149, 128).to(dtype), torch.arange(11).to(dtype)
+    functions = [lambda a: a[:, :277].log2(), lambda a: a[:, 277:].log10()]
+    found, _ = _through_states(functions, torch.cat([2 ** twos.double(), 10**tens]).to(dtype))
+    assert [result[0].tolist() for result in found] == [twos.tolist(), tens.tolist()]
+    top = math.log(torch.finfo(dtype).max)
+    numbers = torch.tensor([79.9, 80.1, top, top + 0.6, -top - 0.6], dtype=dtype)
+    found, _ = _through_states([torch.sinh, torch.cosh], numbers)
+    for result, function in zip(found, (math.sinh, math.cosh), strict=True):
+        exact = torch.tensor([[function(number) for number in numbers.tolist()]], dtype=dtype)
+        torch.testing.assert_close(result, exact, rtol=8 * torch.finfo(dtype).eps, atol=0)
+
+
+def test_a_spread_beside_a_large_mean(isa):
+    rows = torch.tensor([101.3, 101325.3, 3e9, 101325.3]).float()[:, None].repeat(1, 48)
+    rows[3] += torch.randn(48).float()
+    functions = [
+        lambda a: F.layer_norm(a, (48,)),
+        lambda a: F.group_norm(a, 4),
+        lambda a: a.var(2),
+        lambda a: a.std(2),
+        lambda a: torch.var_mean(a, 2)[0],
+    ]
+    found, _ = _through_states(functions, rows)
+    for result, function in zip(found, functions, strict=True):
+        torch.testing.assert_close(result, function(rows[None].double()).float())
+
+
+@pytest.mark.parametrize("target", [contextlib.nullcontext, without_interpreter])
+@pytest.mark.parametrize("large", [False, True])
+def test_a_total_does_not_overflow_float16(target, large, monkeypatch):
+    torch.set_default_dtype(torch.float32)
+    monkeypatch.setattr(interpreted_loop, "_MOST_WEIGHTS", 0 if large else 1 << 21)
+    weight, bias, xs = torch.ones(4, 4).requires_grad_(), learn(4), torch.ones(300, 256, 4)
+
+    def step(h, x):
+        return h, F.linear(x, (weight * 1).half().t() * 0.5, bias * 1)
+
+    with torch.autocast("cpu", torch.float16), target():
+        ys = cr.scan(step, xs[0], xs, strict=True)[1]
+    found = torch.autograd.grad(ys.float().sum(), [weight, bias])
+    assert [grad.unique().item() for grad in found] == [300 * 128, 300 * 256]
+
+
+@pytest.mark.parametrize("target", [contextlib.nullcontext, without_interpreter])
+def test_fused_attention(target):
+    keys, mask = learn(3, 2, 5, 4), torch.randn(3, 1, 2, 5)
+    mask[0, 0, 0] = -math.inf
+    attention = nn.MultiheadAttention(4, 2, batch_first=True)
+
+    def step(h, x):
+        h = F.scaled_dot_product_attention(
+            h + x, keys, keys.sin(), mask, scale=0.3, enable_gqa=True
+        )
+        return h + attention(h[:, 0], keys[:, 0], keys[:, 1], need_weights=False)[0][:, None], h
+
+    with target():
+        check(step, learn(3, 4, 2, 4), learn(4, 3, 4, 2, 4), [keys, *attention.parameters()])
 
 
 def test_reductions_pass_on_nan_and_infinity(isa):

@@ -124,6 +124,55 @@ def test_double_backward_through_custom_functions():
     )
 
 
+def surrogate(backward):
+    class Surrogate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, v):
+            ctx.save_for_backward(v)
+            return v.clone()
+
+    Surrogate.backward = staticmethod(backward)
+    return Surrogate
+
+
+def slope_without_gradient(ctx, grad):
+    with torch.no_grad():
+        slope = ctx.saved_tensors[0].cos()
+    return grad * slope * ctx.saved_tensors[0].sigmoid()
+
+
+@torch.no_grad()
+def all_without_gradient(ctx, grad):
+    return grad * ctx.saved_tensors[0].cos()
+
+
+@pytest.mark.parametrize("backward", [slope_without_gradient, all_without_gradient])
+def test_no_grad_in_a_custom_backward(backward):
+    function, init, xs = surrogate(backward), learn(3, 4), learn(5, 3, 4)
+
+    def step(h, x):
+        return torch.tanh(h + function.apply(h * x) * x), h
+
+    assert_same(*[_penalty_gradients(scan(step, init, xs), [init, xs]) for scan in (native, loop)])
+
+
+def test_a_custom_function_that_asks_for_none():
+    class Two(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, v):
+            ctx.set_materialize_grads(False)
+            return v * 2, v * 3
+
+        @staticmethod
+        def backward(ctx, first, second):
+            return first if second is None else first * 5 + second
+
+    init, xs = learn(3, 4), learn(5, 3, 4)
+    with pytest.warns(UserWarning, match="asks for None"):
+        finals = [scan(lambda h, x: Two.apply(h + x), init, xs)[0] for scan in (cr.scan, loop)]
+    assert_same(*[outcome(final, [init, xs]) for final in finals])
+
+
 def test_double_backward_uses_the_step_as_it_was():
     box, xs = [learn(4)], learn(5, 3, 4)
     learned = [box[0], xs]

@@ -164,6 +164,58 @@ def test_a_shape_from_outside_the_step():
         assert_same([outcome(f(*given), given[:1]) for f in (compiled, run)], [expected] * 2)
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_floats_that_change_and_one_cell_scanned_twice(dynamic):
+    cell = Model(None)
+
+    def run(xs, leak, scan=native):
+        init, step = xs.new_zeros(3, 6), lambda h, x: cell.step(leak * h, x)
+        return [scan(step, init, xs, reverse=flag)[0] * cell.rate for flag in (False, True)]
+
+    compiled, xs = (
+        torch.compile(run, fullgraph=True, dynamic=dynamic, backend="aot_eager"),
+        learn(5, 3, 4),
+    )
+    for cell.rate, leak in (0.9, 0.5), (0.8, 0.6), (0.7, 0.7):
+        assert_same(outcome(compiled(xs, leak), [xs]), outcome(run(xs, leak, loop), [xs]))
+
+
+def test_torch_func_in_a_compiled_step():
+    stiffness, start = learn(3), torch.ones(2, 3)
+
+    def step(x, _):
+        x = x - 0.1 * torch.func.grad(lambda v: (v * v * stiffness).sum())(x)
+        return x, x + 1
+
+    def run(scan):
+        return scan(step, start, torch.zeros(4), lengths=torch.tensor([4, 2]))
+
+    compiled = torch.compile(lambda: run(cr.scan), fullgraph=True, backend="aot_eager")
+    assert_same(outcome(compiled(), [stiffness]), outcome(run(loop), [stiffness]))
+
+
+class Counting(nn.Module):
+    def __init__(self, scan):
+        super().__init__()
+        torch.manual_seed(0)
+        self.mix, self.scan = nn.Linear(4, 4), scan
+
+    def forward(self, xs, start):
+        def step(state, x):
+            h, count, small, fired = state
+            h = torch.tanh(self.mix(h) + x)
+            return (h, count * 3 - 1, small + 100, fired | (h > 0)), (h, h > 0, h.argmax(1), count)
+
+        return self.scan(step, (xs[0], start, start.to(torch.int8), xs[0] > 9), xs)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_integers_and_booleans(strict):
+    given = torch.randn(6, 3, 4), torch.tensor([2**62 + 1, -(2**63), -7])
+    program = torch.export.export(Counting(cr.scan), given, strict=strict).module()
+    assert_same(program(*given), Counting(loop)(*given))
+
+
 def dynamic_shapes(masked):
     free = torch.export.Dim.DYNAMIC
     return ({0: free, 1: free}, {0: free}, {0: free, 1: free})[: 3 if masked else 1]

@@ -1,5 +1,6 @@
 """Shapes and numbers that change from call to call are right, and are not planned each time."""
 
+import contextlib
 import math
 import random
 import subprocess
@@ -14,6 +15,7 @@ from cases import assert_same
 from scan_oracle import check, counting_work, learn, without_interpreter
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import torch_cudnnrnn as cr
 from torch_cudnnrnn._scan.plan import cache
@@ -80,6 +82,46 @@ def test_a_step_that_depends_on_a_size_in_its_own_way(name):
         check(step, learn(2, 3), learn(3, 2, 3), [memory, weight])
 
 
+class Top(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, m):
+        return m * (m.shape[1] // 25 + 1)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / min(grad.shape[1], 32) * (1 + (grad.shape[1] % 4 == 0))
+
+
+# Dynamo's graph of the step shows none of these minima and thresholds.
+HIDDEN = {
+    "a custom function": lambda m: Top.apply(m).sum(1, True),
+    "a checkpoint": lambda m: checkpoint(
+        lambda m: m.sum(1, True) / min(m.shape[1], 32), m, use_reentrant=False
+    ),
+    "svd": lambda m: torch.linalg.matrix_norm((m[..., None] * MIX).sin(), "nuc")[:, None],
+    "trace": lambda m: (m[0, :, None] * MIX).trace(),
+}
+MIX = torch.linspace(1, 40, 32, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_size_arithmetic_that_no_trace_shows(name):
+    def step(h, x):
+        return torch.tanh(h + HIDDEN[name](x)), h
+
+    for length in 14, 18, 21, 16, 50, 3:
+        check(step, learn(2, 3), learn(3, 2, length), tolerance=1e-7)
+
+
+def test_a_size_that_cannot_be_planned_spoils_no_other():
+    def step(h, x):
+        return torch.tanh(F.pad(h, (2, -2)) + x), h
+
+    for length in 9, 10, 2, 14, 200, 3:
+        with pytest.warns(UserWarning, match="loop") if length == 2 else contextlib.nullcontext():
+            check(step, learn(3, length), learn(4, 3, length), strict=length > 2)
+
+
 @pytest.mark.parametrize(
     "leak",
     [lambda tau: 1 / tau, lambda tau: math.exp(-1 / tau), lambda tau: 1 - math.log1p(tau) / 4],
@@ -136,10 +178,10 @@ def test_a_failure_is_remembered_for_all_sizes(monkeypatch):
                 check(step, learn(batch + 1, 4), learn(3, batch + 1, 4), strict=False)
         return counts
 
-    assert 1 <= work(lambda h, x: (h.sort(1).values + x, h))["recordings"] <= 2
+    assert 1 <= work(lambda h, x: (h.sort(1).values + x, h))["recordings"] <= 4
     assert work(lambda h, x: (h + x if h.sum() > 0 else h, h))["traces"] == 1
     monkeypatch.setattr(cache, "Plan", lambda *_: 1 / 0)
-    assert 1 <= work(lambda h, x: (h - x, h))["recordings"] <= 2
+    assert 1 <= work(lambda h, x: (h - x, h))["recordings"] <= 4
 
 
 def test_a_scheduled_rate_of_a_layer_needs_no_plan():

@@ -7,7 +7,10 @@ import contextlib
 import functools
 import importlib
 import math
+import random
 import sys
+import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +19,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from .threads import on_new_thread
+from .threads import on_new_thread, replaced_on_this_thread
 
 
 def _find(path: str, stand_by: Any) -> Any:
@@ -133,6 +136,8 @@ _FOR_PLANS = {
     "decomposition_table": "_decomp",
     "_top_saved_tensors_default_hooks": "_C._autograd",
     "TorchDispatchMode": "utils._python_dispatch",
+    "_push_mode": "utils._python_dispatch",
+    "_pop_mode": "utils._python_dispatch",
     "_force_original_view_tracking": "autograd",
     "_has_any_global_hook": "nn.modules.module",
     "_DisableAutocast": "_C",
@@ -156,7 +161,16 @@ _FOR_DYNAMO = {
     "_dispatch_tls_local_include_set": "_C",
     "_dispatch_tls_local_exclude_set": "_C",
     "set_eval_frame": "_C._dynamo.eval_frame",
+    "VariableBuilder": "_dynamo.variables.builder",
+    "SourcelessBuilder": "_dynamo.variables.builder",
+    "TorchInGraphFunctionVariable": "_dynamo.variables",
+    "UserDefinedObjectVariable": "_dynamo.variables",
+    "ConstDictVariable": "_dynamo.variables",
+    "trace_rules": "_dynamo",
+    "higher_order_ops": "_dynamo.variables",
+    "TorchPatcher": "_dynamo.eval_frame",
 }
+_LOOK_UP = "getitem_const_raise_exception_if_absent"
 # By default Dynamo misses a hook that is added later, a changed default argument, and more.
 _CAREFUL_TRACING = {
     "skip_nnmodule_hook_guards": False,
@@ -194,6 +208,7 @@ def lacking_for_plans() -> str:
         (torch.UntypedStorage, "_cdata"),
         (torch.ops.aten.add.Tensor, "_schema"),
         (Tensor, "_backward_hooks"),
+        (torch, "_assert_async"),
     )
 
 
@@ -204,6 +219,12 @@ def lacking_for_dynamo() -> str:
         (for_scan("TracingContext"), "get_traced_code"),
         (for_scan("InstructionTranslator"), "current_tx"),
         (for_scan("OutputGraph"), "install_global_by_id"),
+        (for_scan("trace_rules"), "is_callable_allowed"),
+        (for_scan("higher_order_ops"), "dynamo_enable_grad"),
+        (for_scan("TorchPatcher"), "patch"),
+        (for_scan("ConstDictVariable"), _LOOK_UP),
+        (for_scan("ConstDictVariable"), "install_dict_contains_guard"),
+        (torch, "_is_all_true"),
     )
 
 
@@ -213,6 +234,24 @@ class DispatchMode(for_scan("TorchDispatchMode") or object):  # type: ignore[mis
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+    # Torch's own methods also save and restore flags of the whole process, over which threads race.
+    def __enter__(self) -> Any:
+        for_scan("_push_mode")(self)
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        for_scan("_pop_mode")()
+
+
+class Onlooker(DispatchMode):
+    """It only watches a user's step, so it lets pass whatever it cannot look into."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
 
 def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -253,6 +292,11 @@ def any_global_hook() -> bool:
 
 def storage_identity(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def has_plain_storage(thing: Any) -> bool:
+    is_plain = type(thing) in (Tensor, torch.nn.Parameter) and thing.layout == torch.strided
+    return is_plain and not thing.is_nested and not _has_no_storage(thing)
 
 
 def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
@@ -317,6 +361,137 @@ def math_on_symbols() -> Iterator[None]:
             delattr(torch, name)
 
 
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def _assumed_true(valid: Tensor) -> bool:
+    assert_in_graph(valid.all(), "a distribution was given a value outside its support")
+    return True
+
+
+def _nothing(original: Any, *arguments: Any, **keywords: Any) -> None:
+    pass
+
+
+@contextlib.contextmanager
+def leaving_the_process_alone() -> Iterator[None]:
+    """Keeps Dynamo from what it does to the whole process when it traces.
+
+    It would switch off the validation of distributions, and rewind the generators under other
+    threads. Without a GPU it would pretend to have some. Autograd then starts a thread for each,
+    after which a forked child cannot run backward; in a child those threads race to make a pool.
+    """
+
+    def rewind_if_alone(original: Any, state: Any) -> None:
+        if threading.active_count() == 1:  # Tracing a step that draws uses up a number.
+            original(state)
+
+    with (
+        replaced_on_this_thread(for_scan("TorchPatcher"), "patch", _nothing),
+        replaced_on_this_thread(torch._C, "_ensureCUDADeviceGuardSet", _nothing),
+        replaced_on_this_thread(torch.random, "set_rng_state", _nothing),
+        replaced_on_this_thread(torch.cuda, "set_rng_state", _nothing),
+        replaced_on_this_thread(random, "setstate", rewind_if_alone),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def tracing_all_python(
+    see: Callable[[Any], None], is_users: Callable[[Any], bool]
+) -> Iterator[list[Callable[[Any], Any]]]:
+    """Shows `see` each Python object that Dynamo reads, and has Dynamo trace more than it would.
+
+    It enters the user's functions that are marked allow_in_graph, keeps a no_grad in a custom
+    backward, guards that a missing key stays missing, and takes the validation of a distribution
+    for an assertion. The list that it yields gets a function for each value that a custom backward
+    reads, which fetches that from `step`.
+    """
+    fetchers: list[Callable[[Any], Any]] = []
+    in_backward: list[bool] = []
+
+    def build(original: Any, builder: Any, value: Any) -> Any:
+        see(value)
+        if in_backward and type(value) in _FETCHED:
+            fetchers.append(_fetcher_of(builder))
+        if type(value) is torch.distributions.utils.lazy_property:
+            # A guard would ask its class for it, which hands out another object.
+            return for_scan("UserDefinedObjectVariable")(value)
+        return original(builder, value)
+
+    def call(original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if function.value is not torch._is_all_true:
+            return original(function, tx, args, kwargs)
+        ours = for_scan("SourcelessBuilder").create(tx, _assumed_true)
+        return ours.call_function(tx, args, kwargs)
+
+    def rule_for(original: Any, thing: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Dynamo refuses this function so as not to validate. It gets the rule of a plain one."""
+        is_validation = thing is torch.distributions.constraints.is_dependent
+        return original(_assumed_true if is_validation else thing, *arguments, **keywords)
+
+    def look_up(original: Any, mapping: Any, translator: Any, key: Any) -> Any:
+        mapping.install_dict_contains_guard(translator, [key])
+        return original(mapping, translator, key)
+
+    def is_allowed(original: Any, function: Any) -> bool:
+        return original(function) and not is_users(function)
+
+    @contextlib.contextmanager
+    def as_backward() -> Iterator[None]:
+        in_backward.append(True)
+        try:
+            yield
+        finally:
+            in_backward.pop()
+
+    def grad_mode(original: Any, translator: Any, enable: bool = True) -> Any:
+        """Dynamo turns gradients off for nothing but a custom backward."""
+        return original(translator, enable) if enable else as_backward()
+
+    with (
+        replaced_on_this_thread(for_scan("VariableBuilder"), "__call__", build),
+        replaced_on_this_thread(for_scan("TorchInGraphFunctionVariable"), "call_function", call),
+        replaced_on_this_thread(for_scan("ConstDictVariable"), _LOOK_UP, look_up),
+        replaced_on_this_thread(for_scan("trace_rules"), "is_callable_allowed", is_allowed),
+        replaced_on_this_thread(for_scan("trace_rules"), "lookup_inner", rule_for),
+        replaced_on_this_thread(for_scan("higher_order_ops"), "dynamo_enable_grad", grad_mode),
+    ):
+        yield fetchers
+
+
+_FETCHED = (bool, int, float, str, type(None), Tensor, torch.nn.Parameter, types.FunctionType)
+
+
+def _fetcher_of(builder: Any) -> Callable[[Any], Any]:
+    """Dynamo names each value by the expression that its own guards evaluate."""
+    name, names = builder.source.name, builder.tx.output.global_scope
+    code = compile(name() if callable(name) else name, "<guard>", "eval")
+
+    def fetch(step: Any) -> Any:
+        try:
+            return eval(code, {"G": names, "L": {"step": step}})
+        except Exception:  # What it was part of has gone.
+            return None
+
+    return fetch
+
+
+def untraced_python_gradient(node: Any) -> str:
+    """Names the owner of a node's backward, if that is a user's Python that Dynamo has not seen."""
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        return ""
+    function = getattr(node, "_forward_cls", type(node))
+    is_known = function.__module__.startswith(("torch._functorch.", "torch_cudnnrnn."))
+    name = function.__name__.removeprefix("GeneratedBackwardFor_").removesuffix("_default")
+    return "" if is_known else name
+
+
+def is_marked_constant(function: Any) -> bool:
+    return bool(vars(function).get("_dynamo_marked_constant"))
+
+
 def keep_with_compiled_code(thing: Any) -> None:
     """It then lives as long as any code that Dynamo is compiling on this thread."""
     try:
@@ -353,6 +528,28 @@ def allow_aliased_operands(name: str) -> None:
     """Dynamo refuses a higher-order operator two views of one tensor, which ours only reads."""
     variable = type("ScanVariable", (for_scan("BaseHOPVariable"),), {"supports_aliasing": True})
     for_scan("_hop_name_to_variable_class")[name] = variable
+
+
+def share_floats_between_bodies(name: str) -> None:
+    """Dynamo reads a float that changes inside the first body to use it, and fails at a second."""
+    variable = for_scan("_hop_name_to_variable_class")[name]
+    call = variable.call_function
+
+    def outside_the_body(original: Any, builder: Any, value: float) -> Any:
+        tracers = getattr(builder.tx.output, "tracers", [])
+        inner, tracers[1:] = tracers[1:], []
+        try:
+            return original(builder, value)
+        finally:
+            tracers += inner
+
+    def call_function(*arguments: Any) -> Any:
+        with replaced_on_this_thread(
+            for_scan("VariableBuilder"), "wrap_symfloat", outside_the_body
+        ):
+            return call(*arguments)
+
+    variable.call_function = call_function
 
 
 @functools.cache

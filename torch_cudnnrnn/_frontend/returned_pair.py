@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.listening import listening
-from .._scan.graph.noise import forked_generator
+from .._scan.graph.trial_noise import TrialNoise
 from .._scan.trees import leaves, rebuild, same_structure
 from .copying import independent_copy
 from .undoing import undone_afterwards
@@ -29,7 +29,7 @@ def takes_back(cell: Any, structures: Any, *tensors: torch.Tensor) -> bool:
     with contextlib.suppress(TypeError, KeyError):
         return _known[cell]
     arguments, pair = rebuild(structures, iter(tensors))
-    with torch.no_grad(), forked_generator(tensors), listening(None):
+    with torch.no_grad(), TrialNoise(), listening(None):
         with _NoRowsOf(leaves("state", pair[1])):
             is_output_and_state = _fits(cell, arguments, pair[1], pair)
         answer = not is_output_and_state and _fits(cell, arguments, pair, pair)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 CHANGES_OUTSIDE = "changes a tensor from outside the step"
+USES_TORCH_FUNC = "it uses torch.func"
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )
@@ -20,8 +21,13 @@ class NotNativeError(RuntimeError):
 
         It is `quiet` if the step is not to blame, so that there is no warning and no refusal.
         """
+        self.reason, self.line = reason, line
         self.uncertain, self.quiet = uncertain, quiet
         super().__init__(f"{reason}, at {line}" if line else reason)
+
+    def anew(self) -> "NotNativeError":
+        """A copy has no traceback, which would keep a call's tensors alive in a cache."""
+        return NotNativeError(self.reason, self.line, uncertain=self.uncertain, quiet=self.quiet)
 
 
 def is_users(file: str) -> bool:

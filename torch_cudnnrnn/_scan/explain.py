@@ -7,11 +7,11 @@ from .errors import NotNativeError
 from .masks import Masks
 from .plan.cache import Planned
 from .program.printer import program_text
-from .python_loop import call_step
+from .python_loop import Flattened
 from .runtime.description import describe_loop, describe_plan
 from .runtime.eager import UsersStep
-from .runtime.flat_scan import prepare
-from .trees import leaves, rebuild
+from .runtime.flat_scan import prepare, with_all_obstacles
+from .trees import leaves
 
 
 def planned_for(call: ScanCall) -> Planned:
@@ -24,10 +24,9 @@ def explain_step(call: ScanCall) -> str:
     try:
         return describe_plan(planned_for(call))
     except NotNativeError as problem:
-        if problem.uncertain:  # the step's own error says more
-            first = rebuild(call.xs, (x[0] for x in leaves("xs", call.xs)))
-            call_step(call.step, call.init, call.init, first)
-        return describe_loop(problem)
+        states, xs = leaves("init", call.init), leaves("xs", call.xs)
+        step = Flattened(*call[:3])
+        return describe_loop(with_all_obstacles(problem, step, states, xs, Masks(False, False)))
 
 
 def programs(call: ScanCall) -> list[str]:

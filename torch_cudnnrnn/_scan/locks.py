@@ -2,5 +2,5 @@
 
 import threading
 
-# Dynamo and dispatch modes keep some of their state for the whole process.
+# It guards the caches, and Dynamo, which keeps some of its state for the whole process.
 planning = threading.RLock()

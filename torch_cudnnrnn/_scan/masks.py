@@ -17,6 +17,10 @@ class Masks(NamedTuple):
     padded: bool
     resets: bool
 
+    def own(self, inputs: int, states: int) -> int:
+        """Counts the step's own inputs among those of `masked(step)`."""
+        return inputs - self.padded * (states + 1) - self.resets
+
 
 def check_shapes(
     states: Tensors, xs: Tensors, lengths: Tensor | None, resets: Tensor | None
@@ -117,7 +121,7 @@ def masked(step: FlatStep, masks: Masks) -> FlatStep:
         return step
 
     def masked_step(states: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        own = len(inputs) - masks.padded * (len(states) + 1) - masks.resets
+        own = masks.own(len(inputs), len(states))
         if masks.resets:
             kept = ~inputs[-1]
             states = [where_rows(kept, state, None) for state in states]

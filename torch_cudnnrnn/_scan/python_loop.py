@@ -46,9 +46,12 @@ class Flattened:
         self.step, self.init, self.xs = step, init, xs
         self.first_ys: list[Tensor] | None = None
         self.y: Any = None
+        self._starts = leaves("init", init)
 
     def __call__(self, states: Tensors, xs: Tensors) -> tuple[Tensors, Tensors]:
         state, x = rebuild(self.init, iter(states)), rebuild(self.xs, iter(xs))
+        if all(a is b for a, b in zip(states, self._starts, strict=True)):
+            state = self.init  # A step may ask whether it is at the start.
         new, y = call_step(self.step, self.init, state, x)
         if self.first_ys is None:
             self.first_ys = leaves("y", y)
@@ -57,6 +60,12 @@ class Flattened:
         for first, later in zip(self.first_ys, ys, strict=True):
             _check_like("y", first, later)
         return new, ys
+
+
+def starting_from(init: Tensors, step: FlatStep) -> FlatStep:
+    """Masks would give the first step an equal copy, but it may ask whether its state is init."""
+    starts = [init]
+    return lambda states, xs: step(starts.pop() if starts else states, xs)
 
 
 def run_loop(step: FlatStep, states: Tensors, xs: Tensors, reverse: bool) -> list[Tensor]:

@@ -1,10 +1,11 @@
 """Has Dynamo trace a step, and later only check its guards and fetch what it closes over."""
 
+import dataclasses
 import functools
 import itertools
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
@@ -14,14 +15,15 @@ from torch.utils.weak import WeakIdRef
 from ..._core import private
 from ..allowance import Allowance
 from ..call import ScanCall
-from ..errors import CHANGES_OUTSIDE, NotNativeError, users_line
+from ..errors import NotNativeError
 from ..locks import planning
 from ..python_loop import owner_of
 from ..trees import leaves, rebuild, signature
 from .explicit import Operands
+from .failures import explain_failure
 from .markers import marked_scan
 from .step_graph import StepGraph
-from .traced_code import Methods, inspect_code
+from .unguarded import Reads, Watched, is_users_code
 
 _MOST_GRAPHS = _MOST_SHAPES = 64
 # A trace costs about as much as this many steps of the loop.
@@ -66,7 +68,8 @@ def _fetcher(module: fx.GraphModule, example: Any) -> Callable[..., Any]:
 def _circumstances(thing: Any, depth: int = 3) -> Any:
     """Tells steps with the same code apart, for what Dynamo keeps no guards on, as a failure."""
     if isinstance(thing, torch.nn.Module):
-        return WeakIdRef(thing), type(thing), thing.training
+        members = [value for module in thing.modules() for value in vars(module).values()]
+        return WeakIdRef(thing), type(thing), *[v for v in members if v is None or type(v) is bool]
     if isinstance(thing, torch.nn.Parameter):
         return WeakIdRef(thing)
     if isinstance(thing, (bool, str, type(None))):
@@ -104,10 +107,17 @@ def _example(tree: Any, leading: tuple[int, ...]) -> Any:
     return rebuild(tree, (t.requires_grad_(grad and t.is_floating_point()) for t in made))
 
 
-class _Failure(NamedTuple):
-    reason: str
-    uncertain: bool
+@dataclasses.dataclass
+class _Failure:
+    problem: NotNativeError
     shapes: Any
+    steps_since: int = 0
+
+    def stands_for(self, shapes: Any) -> bool:
+        """An uncertain one may be the step's own error, at its shapes alone. Any may have been
+        mended since, so it lapses once the loop has cost ten times as much as a trace."""
+        is_general = not self.problem.uncertain or shapes == self.shapes
+        return is_general and self.steps_since < 10 * _PRICE
 
 
 class _Captures:
@@ -126,10 +136,11 @@ class _Captures:
         function = types.FunctionType(
             code, {name: globals()[name] for name in ("__name__", "__builtins__", *code.co_names)}
         )
-        self._compile = torch.compile(function, backend=_fetcher, fullgraph=True)
+        with planning, private.leaving_the_process_alone():
+            self._compile = torch.compile(function, backend=_fetcher, fullgraph=True)
         self._look_up = private.only_compiled_code(function)
         self._graphs = 0
-        self._methods = Methods()
+        self._watched = Watched()
 
     def fetch(self, step: Any, init: Any, xs: Any, retry: bool) -> Any:
         key = signature(init), signature(xs, 1), torch.is_grad_enabled()
@@ -137,7 +148,7 @@ class _Captures:
             if len(self._examples) >= _MOST_SHAPES:
                 self._examples = {}
             examples = self._examples[key] = _example(init, ()), _example(xs, (2,))
-        if self._methods.have_changed():
+        if self._watched.have_changed():
             self._renew()
         found = self._look_up(step, *examples)
         steps = leaves("xs", xs)[0].shape[0]
@@ -149,22 +160,23 @@ class _Captures:
         at_any_size = torch.is_grad_enabled(), private.any_autocast(), circumstances
         with planning:
             failure = None if retry else self._failures.get(at_any_size)
-            # An uncertain failure may be the step's own, at those shapes alone.
-            if failure is None or (failure.uncertain and failure.shapes != key):
+            if failure is None or not failure.stands_for(key):
                 allowance = self._allowance_for(circumstances)
                 if retry or allowance.spend(steps, self._draws_noise()):
+                    reads = Reads()
                     try:
-                        found = self._trace_anew(step, examples, allowance)
+                        found = self._trace_anew(step, examples, allowance, reads)
                         self._failures.pop(at_any_size, None)
                         return found
                     except Exception as error:
                         if len(self._failures) >= _MOST_SHAPES:
                             self._failures.clear()
-                        failure = _Failure(*_explain_failure(error), key)
+                        failure = _Failure(explain_failure(error, reads.draws), key)
                         self._failures[at_any_size] = failure
         if failure is None:
             raise NotNativeError("a number or a shape changes at most calls, and needs a new trace")
-        raise NotNativeError(failure.reason, uncertain=failure.uncertain)
+        failure.steps_since += steps
+        raise failure.problem.anew()
 
     def _allowance_for(self, circumstances: Any) -> Allowance:
         if circumstances not in self._allowances and len(self._allowances) >= _MOST_SHAPES:
@@ -174,11 +186,15 @@ class _Captures:
     def _draws_noise(self) -> bool:
         return self._latest is not None and self._latest.draws_noise
 
-    def _trace_anew(self, step: Any, examples: Any, allowance: Allowance) -> Any:
+    def _trace_anew(self, step: Any, examples: Any, allowance: Allowance, reads: Reads) -> Any:
         if self._graphs >= _MOST_GRAPHS:
             self._renew()
         self._graphs += 1
-        with private.careful_tracing():
+        with (
+            private.careful_tracing(),
+            private.leaving_the_process_alone(),
+            private.tracing_all_python(reads.see, is_users_code) as read_in_backward,
+        ):
             try:
                 with private.math_on_symbols():
                     found = self._compile(step, *examples)
@@ -191,38 +207,13 @@ class _Captures:
         if found is None:
             raise NotNativeError("Dynamo is switched off")
         graph = self._latest = found[0].graph
-        graph.allowance = allowance
+        graph.allowance, graph.read_in_backward = allowance, read_in_backward
+        self._watched.add(reads, set(found[0].codes))
         try:
-            inspect_code(found[0].codes, graph.stack_traces(), self._methods)
+            reads.check(graph, found[0].codes)
         except NotNativeError as problem:
-            graph.obstacle = str(problem)
+            graph.obstacle = problem.anew()
         return found
-
-
-_PLAIN_REASONS = {
-    "Data-dependent": "it branches on a tensor's value",
-    "data-dependent": "it branches on a tensor's value",
-    "side effect": "it changes something outside itself",
-    "side-effect": "it changes something outside itself",
-    "SideEffects": "it changes something outside itself",
-    "input mutation": f"it {CHANGES_OUTSIDE}",
-}
-
-
-def _explain_failure(error: BaseException) -> tuple[str, bool]:
-    chain = [error]
-    while cause := chain[-1].__cause__:
-        chain.append(cause)
-    text = "\n".join(map(str, reversed(chain)))
-    frames: Any = next(filter(None, [getattr(e, "real_stack", None) for e in chain[::-1]]), [])
-    line = users_line([(frame.filename, frame.lineno) for frame in frames])
-    plain = next((reason for words, reason in _PLAIN_REASONS.items() if words in text), None)
-    lines = [line.strip() for line in text.splitlines() if line.strip()] or [type(error).__name__]
-    detail = next(
-        (t.removeprefix("Explanation: ") for t in lines if t.startswith("Explanation: ")), lines[0]
-    )
-    reason = plain or f"Dynamo cannot trace it ({detail.rstrip('.')[:300]})"
-    return reason + (f", at {line}" if line else ""), plain is None
 
 
 _captures: dict[Any, _Captures] = {}

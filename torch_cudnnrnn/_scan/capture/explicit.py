@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..errors import NotNativeError
 from ..trees import FlatStep, Tensors
 
 # It hears the user's line before each operation, and the line and the result after it.
@@ -21,7 +22,7 @@ class Operands(NamedTuple):
 class ExplicitStep:
     """`make(tensors, *numbers)` gives the step, which must read nothing else that can change."""
 
-    obstacle = ""  # why no plan would do what the step does
+    obstacle: NotNativeError | None = None  # why no plan would do what the step does
     # Whether its graph depends on its tensors' sizes only through polynomials in them.
     takes_any_size = True
     draws_noise = False  # as far as its plans have shown

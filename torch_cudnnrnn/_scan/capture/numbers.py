@@ -30,7 +30,9 @@ def host_arithmetic(nodes: Sequence[fx.Node]) -> list[fx.Node]:
     known = {node for node in nodes if node.op == "placeholder" and is_number(node)}
     found = {node for node in known if not isinstance(example(node), (torch.SymInt, int))}
     for node in nodes:
-        reads_an_operand = node.target == "item" and node.all_input_nodes[0].op == "placeholder"
+        reads_an_operand = (node.op, node.target) == ("call_method", "item") and (
+            node.all_input_nodes[0].op == "placeholder"
+        )
         on_numbers = node.all_input_nodes and known.issuperset(node.all_input_nodes)
         if reads_an_operand or (on_numbers and (is_number(node) or _is_assertion(node))):
             known.add(node)
@@ -89,8 +91,30 @@ def from_text(text: Any, sizes: Mapping[str, int]) -> Any:
 
 
 def are_polynomial(nodes: Iterable[fx.Node]) -> bool:
-    return all(
-        isinstance(number, torch.SymInt) and _POLYNOMIAL.fullmatch(str(number))
-        for node in nodes
-        for number in symbols_in(example(node))
-    )
+    """Whether sizes meet nothing but sums and products here. Code that Dynamo did not look into,
+    such as the gradient of a user's operator, could do anything with them."""
+    for node in nodes:
+        for number in symbols_in(example(node)):
+            if not isinstance(number, torch.SymInt) or not _POLYNOMIAL.fullmatch(str(number)):
+                return False
+        if node.op == "get_attr":
+            held = operator.attrgetter(node.target)(node.graph.owning_module)  # type: ignore[arg-type]
+            inner = held.graph.nodes if isinstance(held, fx.GraphModule) else ()
+            if not are_polynomial(n for n in inner if not _is_float(n)):
+                return False
+        elif node.op == "call_function" and not _is_torchs(node.target):
+            return False
+    return True
+
+
+def _is_float(node: fx.Node) -> bool:
+    """A float that comes from outside is an operand, and is no function of the sizes."""
+    return node.op == "placeholder" and isinstance(example(node), torch.SymFloat)
+
+
+def _is_torchs(function: Any) -> bool:
+    owner = getattr(function, "__module__", None) or "torch"
+    if owner.startswith("torch._ops.") or owner.startswith("torch.ops."):
+        return owner.split(".")[2] in ("aten", "prims", "higher_order")
+    is_wrapper = "trampoline" in getattr(function, "__name__", "")
+    return not is_wrapper and owner.partition(".")[0] in ("torch", "_operator", "math", "builtins")

@@ -2,14 +2,14 @@
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from ..allowance import Allowance
-from ..errors import NotNativeError, users_line
+from ..errors import USES_TORCH_FUNC, NotNativeError, users_line
 from ..trees import FlatStep, Tensors
 from .explicit import ExplicitStep, Listener, Operands
 from .markers import enter, leave
@@ -27,7 +27,9 @@ from .substitutes import SUBSTITUTES
 # By a word in the name of a node's target.
 _OBSTACLES = {
     "register_hook": "it registers a hook",
-    "_saved_tensors_hooks_disable": "it uses torch.func",
+    "_saved_tensors_hooks_disable": USES_TORCH_FUNC,
+    "higher_order cond": "it branches on a tensor's value, with torch.cond",
+    "higher_order while_loop": "it has a loop of its own, torch.while_loop",
     "_numpy.random": "it draws from NumPy's generator",
 }
 
@@ -43,13 +45,24 @@ def _as_tensor(operand: Any) -> Tensor:
 
 
 def _keep_custom_gradients_differentiable(module: fx.GraphModule) -> None:
-    """Dynamo writes no_grad around a custom backward, which would lose second derivatives."""
+    """Makes each custom backward start in the grad mode that autograd gives it, and return to that.
+
+    Under a user's torch.compile, Dynamo writes no_grad around all of it. That is harmless, since a
+    compiled graph has no second derivatives.
+    """
     for node in module.graph.nodes:
         if getattr(node.target, "__name__", "") == "autograd_function_apply":
             backward = getattr(module, node.args[1].target)
-            for inner in list(backward.graph.nodes):
-                if getattr(inner.target, "__name__", "") == "_set_grad_enabled":
-                    backward.graph.erase_node(inner)
+            nodes = list(backward.graph.nodes)
+            switches = [
+                n for n in nodes if getattr(n.target, "__name__", "") == "_set_grad_enabled"
+            ]
+            if not switches:
+                continue
+            with backward.graph.inserting_before(next(n for n in nodes if n.op != "placeholder")):
+                at_entry = backward.graph.call_function(torch.is_grad_enabled)
+            for switch in switches:
+                switch.args = (switch.args[0] and at_entry,)
             backward.recompile()
 
 
@@ -69,6 +82,8 @@ class StepGraph(ExplicitStep):
     """What Dynamo hands over at a call is `given`: one value for each of its placeholders."""
 
     allowance: Allowance | None = None  # the one that paid for the trace
+    # Each takes the user's step, and fetches a Python value that a custom backward reads.
+    read_in_backward: Sequence[Callable[[Any], Any]] = ()
 
     def __init__(self, module: fx.GraphModule) -> None:
         _keep_custom_gradients_differentiable(module)
@@ -115,16 +130,26 @@ class StepGraph(ExplicitStep):
         }
         self._numbers = [node for node in numbers if node not in self._sizes]
 
-    def _first_obstacle(self) -> str:
+    def _first_obstacle(self) -> NotNativeError | None:
         if self.draws_in_python:
-            return "it draws from Python's random module"
+            draws = [n for n in self._placeholders if n.name.startswith("random_value_")]
+            lines = [_line_of(user) for draw in draws for user in draw.users]
+            return NotNativeError("it draws from Python's random module", (*lines, "")[0])
         for i, node in enumerate(self._lines):
             function = getattr(node.target, "f", node.target)  # Dynamo wraps NumPy's
             target = f"{getattr(function, '__module__', '')} {function}"
             for word, reason in _OBSTACLES.items():
                 if word in target:
                     line = next(filter(None, [*self._lines.values()][i:]), "")
-                    return str(NotNativeError(reason, line))
+                    return NotNativeError(reason, line)
+        return None
+
+    def custom_function_with_several_results(self) -> str:
+        """Gives the line of the first one, if there is any."""
+        for node, line in self._lines.items():
+            is_custom = getattr(node.target, "__name__", "") == "autograd_function_apply"
+            if is_custom and len(example(node)) > 1:
+                return line or "a custom autograd function"
         return ""
 
     def stack_traces(self) -> str:

@@ -1,59 +1,117 @@
-"""What Dynamo's guards and graph leave out, found in the Python code that it traced."""
+"""What a step's Python depends on and Dynamo's guards leave out, among the objects that it read."""
 
-import gc
+import functools
+import os
+import random
 import types
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
+import torch
+
+from ..._core import private
 from ..errors import NotNativeError, is_users
+from .step_graph import StepGraph
 
-# A traced step would be told about stand-ins, which always need a gradient.
-_QUESTIONS = ("requires_grad", "grad_fn", "is_leaf", "register_hook", "retain_grad")
+_CACHE = type(functools.cache(len))
+_MATERIALIZE = torch.autograd.function.FunctionCtx.set_materialize_grads.__code__
+_MUTABLE_TYPE = 1 << 9  # the flag of a class that Python code has made
+# The mapping itself would decode every variable at each comparison.
+_VARIABLES = next(found for found in vars(os.environ).values() if type(found) is dict)
 
 
-class Methods:
-    """Dynamo has no guard against a method that is replaced in its class, as a notebook may."""
+def is_users_code(thing: Any) -> bool:
+    package = str(getattr(thing, "__module__", "")).partition(".")[0]
+    return isinstance(thing, (types.FunctionType, type)) and package not in (
+        "torch",
+        "torch_cudnnrnn",
+    )
+
+
+def _place_of(function: Any) -> str:
+    return f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+
+
+class Reads:
+    """Collects the objects of interest while one step is traced."""
 
     def __init__(self) -> None:
-        self._seen: dict[Any, tuple[dict[str, Any], str, Any, Any, types.CodeType]] = {}
+        self.classes: set[type] = set()
+        self.reads_environment = self.draws = False
+        self._caches: list[Any] = []
+        self._constants: list[Any] = []
+
+    def see(self, value: Any) -> None:
+        for cls in (*type(value).__mro__, *(value.__mro__ if type in type(value).__mro__ else ())):
+            if cls.__flags__ & _MUTABLE_TYPE:
+                self.classes.add(cls)
+        self.reads_environment |= value is os.environ or value is os.getenv
+        if type(value) in (types.MethodType, types.BuiltinMethodType):
+            self.draws |= isinstance(value.__self__, random.Random)
+        elif type(value) is _CACHE:
+            self._caches.append(value)
+        elif type(value) is types.FunctionType and private.is_marked_constant(value):
+            self._constants.append(value)
+
+    def check(self, graph: StepGraph, codes: Collection[types.CodeType]) -> None:
+        """Raises if the graph would not do what the traced code does."""
+        stack_traces = graph.stack_traces()
+        if _MATERIALIZE in codes and (line := graph.custom_function_with_several_results()):
+            raise NotNativeError("it asks for None in place of an unused result's gradient", line)
+        for function in filter(is_users_code, self._constants):
+            reason = f"{function.__name__} is marked constant, so a change would go unseen"
+            raise NotNativeError(reason, _place_of(function))
+        # Dynamo traces through a cache, and so would make a new tensor at each step.
+        for function in self._caches:
+            while function := getattr(function, "__wrapped__", None):
+                code = getattr(function, "__code__", None)
+                if code and is_users(code.co_filename) and f", in {code.co_name}\n" in stack_traces:
+                    reason = f"{code.co_name} keeps a tensor in a cache"
+                    raise NotNativeError(reason, _place_of(function))
+
+
+class _Class(NamedTuple):
+    members: Any  # its live dictionary
+    size: int
+    bases: tuple[type, ...]
+    # Each traced method's name, the member by that name, its function and that one's code.
+    methods: dict[str, tuple[Any, Any, types.CodeType]]
+
+
+class Watched:
+    """The classes and the environment that the graphs of one step's code were traced with."""
+
+    def __init__(self) -> None:
+        self._classes: dict[type, _Class] = {}
+        self._environment: dict[Any, Any] | None = None
+
+    def add(self, reads: Reads, codes: Collection[types.CodeType]) -> None:
+        classes = dict(self._classes)  # Other threads may be going through the old one.
+        for cls in reads.classes:
+            methods = dict(classes[cls].methods) if cls in classes else {}
+            for name, member in list(vars(cls).items()):
+                for function in _functions_in(member):
+                    if function.__code__ in codes:
+                        methods[name] = member, function, function.__code__
+            classes[cls] = _Class(vars(cls), len(vars(cls)), cls.__mro__, methods)
+        self._classes = classes
+        if reads.reads_environment:
+            self._environment = dict(_VARIABLES)
 
     def have_changed(self) -> bool:
-        return any(
-            members.get(name) is not member or function.__code__ is not code
-            for members, name, member, function, code in list(self._seen.values())
-        )
-
-    def watch(self, functions: Sequence[Any], holders: Sequence[Any]) -> None:
-        traced = set(functions)
-        of_classes = [h for h in holders if "__module__" in h and "__qualname__" not in h]
-        for members in of_classes:
-            for name, member in list(members.items()):
-                function = getattr(member, "__func__", None) or getattr(member, "fget", member)
-                if isinstance(function, types.FunctionType) and function in traced:
-                    seen = members, name, member, function, function.__code__
-                    self._seen[id(members), name] = seen
+        for cls, (members, size, bases, methods) in self._classes.items():
+            if len(members) != size or cls.__mro__ is not bases:
+                return True
+            for name, (member, function, code) in methods.items():
+                if members.get(name) is not member or function.__code__ is not code:
+                    return True
+        return self._environment is not None and self._environment != _VARIABLES
 
 
-def inspect_code(codes: Sequence[types.CodeType], stack_traces: str, methods: Methods) -> None:
-    """Raises if the graph would not do what the code does. `stack_traces` are its operations'."""
-    own = [code for code in codes if is_users(code.co_filename)]
-    for code in own:
-        for name in _QUESTIONS:
-            if name in code.co_names and code.co_name != "backward":
-                raise NotNativeError(f"it uses {name}", f"{code.co_filename}:{code.co_firstlineno}")
-    watched = [*own, *[code for code in codes if code.co_name == "forward"]]
-    functions = [f for f in gc.get_referrers(*watched) if isinstance(f, types.FunctionType)]
-    referrers = gc.get_referrers(*functions)
-    wrappers = [r for r in referrers if isinstance(r, (staticmethod, classmethod, property))]
-    holders = [
-        r
-        for r in (*referrers, *(gc.get_referrers(*wrappers) if wrappers else ()))
-        if type(r) is dict
-    ]
-    methods.watch(functions, holders)
-    for members in holders:
-        if "cache_parameters" in members and (cached := members.get("__wrapped__")) in functions:
-            code = cached.__code__
-            if f", in {code.co_name}\n" in stack_traces:
-                line = f"{code.co_filename}:{code.co_firstlineno}"
-                raise NotNativeError(f"{code.co_name} keeps a tensor in a cache", line)
+def _functions_in(member: Any) -> Sequence[Any]:
+    kind = type(member)
+    if kind is property:
+        member = member.fget
+    elif kind in (staticmethod, classmethod):
+        member = member.__func__
+    return [member] if type(member) is types.FunctionType else []

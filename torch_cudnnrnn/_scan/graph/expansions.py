@@ -98,6 +98,8 @@ def put_where(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False)
 
 
 def diagonal_scatter(x: Tensor, diagonal: Tensor, offset: int = 0, a: int = 0, b: int = 1) -> Any:
+    if not diagonal.numel():
+        return x.clone()
     if x.shape[a] != x.shape[b]:
         return NotImplemented
     on_it = torch.diag_embed(torch.ones_like(diagonal, dtype=torch.bool), offset, a, b)
@@ -109,4 +111,20 @@ def diagonal_backward(grad: Tensor, shape: Any, *place: int) -> Any:
 
 
 def shrink_backward(grad: Tensor, x: Tensor, bound: float) -> Tensor:
-    return torch.where(x.abs() <= bound, 0, grad)
+    return torch.where(x.abs() > bound, grad, 0)
+
+
+# Torch's decompositions of the next three give NaN another branch than its kernels do.
+def hardtanh_backward(grad: Tensor, x: Tensor, low: float, high: float) -> Tensor:
+    return torch.where((x > low) & (x < high), grad, 0)
+
+
+def hardswish_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return torch.where(x >= 3, grad, torch.where(x <= -3, 0, grad * (x / 3 + 0.5)))
+
+
+def elu_backward(
+    grad: Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, x: Tensor
+) -> Tensor:
+    slope = x + alpha * scale if is_result else (x * input_scale).exp() * (alpha * scale)
+    return torch.where(x > 0, grad * scale, grad * input_scale * slope)

@@ -1,8 +1,11 @@
-"""Makes one recording that holds for all values of a few sizes.
+"""Makes one recording that holds for many values of a few sizes.
 
 The step is recorded with each size at two small primes, in every combination. Each integer in the
 graph is then fitted by a polynomial that is linear in every size. The fit must also reproduce the
 recordings of real calls, in which each size has had two values, or there is none.
+
+Inside torch, a formula may take a minimum of sizes, or change at a threshold. So the fit is only
+trusted within a box of sizes, at all of whose corners it has reproduced a recording.
 """
 
 import dataclasses
@@ -14,21 +17,64 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..sizes import FixedSizeNeededError, Sizes, quotient, resolved, symbol
+from ..sizes import LEAST_SIZE, FixedSizeNeededError, Sizes, quotient, resolved, symbol
 from .nodes import Node
 from .record import Recording
 
+_MOST_FAILURES = 6
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97)
 
 
-def generalised(
-    record_at: Callable[[Sizes], Recording], real: Sequence[Sizes], lengths: Collection[int]
-) -> Recording:
-    """`lengths` are the dimensions of the real inputs, which a probe must not be mistaken for."""
-    unused = (prime for prime in _PRIMES if all(n % prime for n in lengths if n))
-    probes = [(next(unused), next(unused)) for _ in real[0]]
-    recordings = [record_at(sizes) for sizes in (*itertools.product(*probes), *real)]
-    return _Fit(probes, real).recording(recordings)
+RecordAt = Callable[[Sizes], Recording]
+
+
+class GeneralRecording:
+    def __init__(
+        self, record_at: RecordAt, real: Sequence[Sizes], lengths: Collection[int]
+    ) -> None:
+        """`lengths` are the real inputs' dimensions, which a probe must not be mistaken for."""
+        self._lengths = lengths
+        unused = (prime for prime in _PRIMES if all(n % prime for n in lengths if n))
+        self._probes = self._box = [(next(unused), next(unused)) for _ in real[0]]
+        self._at_probes = [*map(record_at, itertools.product(*self._probes))]
+        self._confirmed = {*itertools.product(*self._probes), *real}
+        self._failures_left = _MOST_FAILURES
+        self.recording = self._fitted(record_at, real)
+
+    def _fitted(self, record_at: RecordAt, real: Sequence[Sizes]) -> Recording:
+        return _Fit(self._probes, real).recording([*self._at_probes, *map(record_at, real)])
+
+    def holds_at(self, sizes: Sizes, record_at: RecordAt) -> bool:
+        """It widens the box if it must: first far enough to spare later calls, then just enough."""
+        if sizes in self._confirmed or all(
+            a <= n <= b for n, (a, b) in zip(sizes, self._box, strict=True)
+        ):
+            return True
+        for reach in (2, 1)[: self._failures_left]:
+            box = self._widened(sizes, reach)
+            corners = [c for c in itertools.product(*box) if c not in self._confirmed]
+            try:
+                if corners:
+                    self._fitted(record_at, corners)
+            except Exception:  # The step may not even accept such sizes.
+                self._failures_left -= 1
+                continue
+            self._box, self._confirmed = box, self._confirmed.union(corners)
+            return True
+        return False
+
+    def _widened(self, sizes: Sizes, reach: int) -> list[tuple[int, int]]:
+        """A corner avoids other dimensions' lengths, since equal nodes would be merged there."""
+        taken, box = {*self._lengths, *itertools.chain(*self._box)}, []
+        for size, (low, high) in zip(sizes, self._box, strict=True):
+            if size < low:
+                smaller = range(LEAST_SIZE if reach > 1 else size, size + 1)
+                low = next((n for n in smaller if n not in taken), size)
+            elif size > high:
+                high = next(n for n in itertools.count(size * reach | 1, 2) if n not in taken)
+            box.append((low, high))
+            taken.update(box[-1])
+        return box
 
 
 def _require(condition: bool) -> None:

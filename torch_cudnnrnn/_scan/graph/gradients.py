@@ -34,7 +34,9 @@ def gradients(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
     """Given cotangents of its own, autograd.grad would spend half a second importing SymPy."""
-    return torch.autograd.grad(_Root.apply(cotangents, *outputs), inputs, allow_unused=True)
+    # A GPU's autograd thread may be waiting for the lock that our caller holds.
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(_Root.apply(cotangents, *outputs), inputs, allow_unused=True)
 
 
 def graph_behind(stack: list[Any], seen: set[Any]) -> Iterator[Any]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._core.native import ops
+from ..._core.private import assert_in_graph
 from ..sizes import Sizes, resolved
 
 
@@ -39,6 +40,11 @@ Drawer = Callable[[Draw], Tensor]
 
 def _like(draw: Drawer, tensor: Tensor, method: str, *parameters: Any) -> Tensor:
     return draw(Draw(method, parameters, tuple(tensor.shape), tensor.dtype, tensor.device))
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Stands for a check that torch's own kernel would have made."""
+    assert_in_graph(condition.all(), message)
 
 
 def filling(method: str) -> Callable[..., Any]:
@@ -72,20 +78,15 @@ def bernoulli(draw: Drawer, x: Tensor, probability: Any = None) -> Any:
         return NotImplemented
     if probability is not None:
         return _like(draw, x, "bernoulli_", probability)
+    require((x >= 0) & (x <= 1), "bernoulli: expected probabilities from 0 to 1")
     exact = x.to(torch.promote_types(x.dtype, torch.float32))
     return (_like(draw, exact, "uniform_") < exact).to(x.dtype)
 
 
 def normal(draw: Drawer, mean: Any, deviation: Any = 1.0, *shape: Any, **options: Any) -> Any:
     tensors = [given for given in (mean, deviation) if isinstance(given, Tensor)]
-    if not tensors:
+    if not tensors or (not isinstance(deviation, Tensor) and not deviation >= 0):
         return NotImplemented
+    if isinstance(deviation, Tensor):
+        require(deviation >= 0, "normal: expected a standard deviation of at least 0")
     return mean + deviation * _like(draw, torch.broadcast_tensors(*tensors)[0], "normal_")
-
-
-def forked_generator(arguments: Any) -> Any:
-    """Leaves the generators of the CPU and of the first tensor's device as it found them."""
-    device = next((a.device for a in arguments if isinstance(a, Tensor)), torch.device("cpu"))
-    if device.type in ("cpu", "meta"):
-        return torch.random.fork_rng([])
-    return torch.random.fork_rng([device], device_type=device.type)

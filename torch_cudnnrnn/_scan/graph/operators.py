@@ -6,7 +6,6 @@ evidence for a row is tests/support/operator_sweep.py, which runs torch's own sa
 """
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from ..program import contractions, elementwise, movements, reductions
 from ..program.elementwise import call, equal, function, scaled, unequal, where
 from ..program.reductions import largest, least, reduction
 from ..program.values import Value
-from . import expansions, noise
+from . import attention, expansions, noise
 
 Rule = Callable[..., Any]
 
@@ -50,6 +49,7 @@ class Operator:
     reshapes: bool = False
     fills: Rule | None = None  # gives the one number in its result, or None
     draw: Rule | None = None  # it is random, and this makes it of plain draws
+    requires: Rule | None = None  # it only raises, unless the truth value that this gives holds
     # How it is written in a program.
     lower: Rule | None = None
     operands: Operands = Operands.AS_RESULT
@@ -113,6 +113,8 @@ OPERATORS: dict[str, Operator] = {
     **_rows("full full_like", Operator(fills=_number_at(1))),
     "new_full": Operator(fills=_number_at(2)),
     "scalar_tensor": Operator(fills=_number_at(0)),
+    "_assert_async": Operator(requires=lambda condition, *message: condition.bool()),
+    "_linalg_check_errors": Operator(requires=lambda info, *name, is_matrix: (info == 0).all()),
     # Views and other movements.
     "getitem": Operator(lower=operator.getitem, operands=Operands.AS_GIVEN),
     "reshape": _view(lower=Value.reshape, reshapes=True),
@@ -161,13 +163,9 @@ OPERATORS: dict[str, Operator] = {
     "trunc": _each(lower=elementwise.rounding(elementwise.truncated)),
     **_rows("sign sgn", _each(lower=elementwise.sign)),
     # Functions of analysis.
-    **_functions("sqrt exp expm1 log log1p erf erfc copysign"),
-    **_functions("sin cos tan asin acos atan atan2 asinh acosh"),
+    **_functions("sqrt exp expm1 log log2 log10 log1p erf erfc copysign"),
+    **_functions("sin cos tan asin acos atan atan2 sinh cosh asinh acosh"),
     "exp2": _each(lower=lambda x: call("pow", 2, x)),
-    "log2": _each(lower=lambda x: call("log", x) / math.log(2)),
-    "log10": _each(lower=lambda x: call("log", x) / math.log(10)),
-    "sinh": _each(lower=lambda x: (call("expm1", x) - call("expm1", -x)) * 0.5),
-    "cosh": _each(lower=lambda x: (call("exp", x) + call("exp", -x)) * 0.5),
     "atanh": _each(lower=lambda x: (call("log1p", x) - call("log1p", -x)) * 0.5),
     # Comparisons, logic and choices.
     **_functions("lt le eq ne", _compare),
@@ -211,6 +209,10 @@ OPERATORS: dict[str, Operator] = {
         "softshrink_backward hardshrink_backward",
         Operator(expand_for_program=expansions.shrink_backward, linear=_FIRST),
     ),
+    **{
+        name: Operator(expand_for_program=getattr(expansions, name), linear=_FIRST)
+        for name in ("elu_backward", "hardswish_backward", "hardtanh_backward")
+    },
     # Along dimensions.
     "sum": Operator(lower=reduction(reductions.total), keeps_zeros=True),
     "mean": Operator(lower=reduction(reductions.mean), linear=_FIRST),
@@ -257,6 +259,11 @@ OPERATORS: dict[str, Operator] = {
     ),
     "mv": Operator(expand_for_program=lambda a, b: torch.mm(a, b[:, None])[:, 0]),
     "dot": Operator(expand_for_program=lambda a, b: (a * b).sum(0, dtype=a.dtype)),
+    # Torch tags this one as random, though on a CPU it refuses dropout.
+    "_scaled_dot_product_flash_attention_for_cpu": Operator(
+        draw=attention.forward, many_steps=False
+    ),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": Operator(expand=attention.backward),
     # Torch's decompositions lead from these to the rows above.
     **_rows(
         "celu elu glu hardshrink hardsigmoid hardswish leaky_relu mish softshrink threshold "
@@ -264,16 +271,15 @@ OPERATORS: dict[str, Operator] = {
         "isneginf isposinf ldexp logaddexp logaddexp2 logit nan_to_num sinc special_entr "
         "special_xlog1py xlogy addr aminmax count_nonzero dist nansum norm renorm std_mean vdot "
         "native_batch_norm _native_batch_norm_legit native_batch_norm_backward native_group_norm "
-        "native_group_norm_backward binary_cross_entropy binary_cross_entropy_backward "
+        "native_group_norm_backward binary_cross_entropy_backward "
         "binary_cross_entropy_with_logits huber_loss huber_loss_backward mse_loss "
         "mse_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss block_diag "
         "channel_shuffle pixel_shuffle pixel_unshuffle rot90",
         Operator(decomposes=True),
     ),
     **_rows(
-        "elu_backward gelu_backward glu_backward hardsigmoid_backward hardswish_backward "
-        "hardtanh_backward leaky_relu_backward logit_backward mish_backward "
-        "native_dropout_backward diag_embed tril triu",
+        "gelu_backward glu_backward hardsigmoid_backward leaky_relu_backward logit_backward "
+        "mish_backward native_dropout_backward diag_embed tril triu",
         Operator(decomposes=True, linear=_FIRST),
     ),
     **_rows(
@@ -294,6 +300,7 @@ OPERATORS: dict[str, Operator] = {
         "_adaptive_avg_pool2d_backward embedding_dense_backward",
         Operator(linear=_FIRST),
     ),
+    "binary_cross_entropy": Operator(),  # Its decomposition would not check the probabilities.
     "_weight_norm_interface_backward": Operator(linear=_FIRST, many_steps=False),
     # Random operators.
     **{
@@ -321,6 +328,19 @@ def name_of(op: Any) -> str:
 def row_of(op: Any) -> Operator:
     with_overload = str(op).removeprefix("aten.")
     return OPERATORS.get(with_overload) or OPERATORS.get(name_of(op), AS_WRITTEN)
+
+
+def may_be_in_a_program(op: Any) -> bool:
+    """Whether it can be lowered for some arguments. One in place counts as its plain form."""
+    row = OPERATORS.get(name_of(op).removesuffix("_")) or row_of(op)
+    rules = row.expand, row.expand_for_program, row.fills, row.draw, row.lower, row.requires
+    return any(rules) or row.decomposes or row.reshapes or name_of(op) in ("view", "scatter")
+
+
+def makes_a_shape_from_data(op: Any, args: Any) -> bool:
+    if name_of(op) == "index":
+        return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1])
+    return torch.Tag.dynamic_output_shape in getattr(op, "tags", ())
 
 
 def is_random(op: Any) -> bool:

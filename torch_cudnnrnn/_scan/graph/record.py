@@ -33,6 +33,7 @@ class Recording:
     final_dtypes: list[torch.dtype]  # autocast may narrow a state
     draws: dict[Node, Draw]
     random: list[Node]
+    checks: list[Node]  # truth values, without which the step raises
     cotangents: dict[int, Node]  # by output
     gradients: dict[int, Node]  # by input
     reach: list[set[int]]  # the inputs that each output's gradient reaches
@@ -41,7 +42,9 @@ class Recording:
 
     def nodes(self) -> list[Node]:
         given = [*self.inputs, *self.cotangents.values(), *self.draws]
-        return ancestors([*given, *self.outputs, *self.random, *self.gradients.values()])
+        return ancestors(
+            [*given, *self.outputs, *self.random, *self.checks, *self.gradients.values()]
+        )
 
 
 def record(
@@ -87,7 +90,7 @@ def _trace(
     cotangent_nodes = {i: tracer.add_input("cotangent", t, True) for i, t in cotangents.items()}
     wanted = {i: tensor for i, tensor in enumerate(tensors) if tensor.requires_grad}
     reach = [_reached(output, wanted) for output in outputs]
-    random = list(tracer.random)
+    random, checks = list(tracer.random), list(tracer.checks)
     found: Sequence[Tensor | None] = ()
     if cotangents:
         with tracer, private.no_autocast():
@@ -96,6 +99,8 @@ def _trace(
             )
     if tracer.random != random:
         raise NotNativeError("its gradient draws random numbers", tracer.line)
+    if tracer.checks != checks:
+        raise NotNativeError("its gradient checks a tensor's value", tracer.line)
     return Recording(
         inputs,
         [tracer.node_of(output) for output in outputs],
@@ -103,6 +108,7 @@ def _trace(
         [state.dtype for state in new],
         tracer.draws,
         random,
+        checks,
         cotangent_nodes,
         {i: tracer.node_of(g) for i, g in zip(wanted, found, strict=False) if g is not None},
         reach,
@@ -129,6 +135,10 @@ class _LineKeeper:
         self._tracer.line = line
         results = result if isinstance(result, (tuple, list)) else [result]
         for node in graph_behind([getattr(r, "grad_fn", None) for r in results], self._seen):
+            if name := private.untraced_python_gradient(node):
+                raise NotNativeError(
+                    f"the gradient of {name} is Python that scan cannot watch", line
+                )
             self._hooks.append(node.register_prehook(functools.partial(self._enter_gradient, line)))
 
     def close(self) -> None:
@@ -149,7 +159,7 @@ def _reached(output: Tensor, inputs: dict[int, Tensor]) -> set[int]:
 def _simplified(raw: RawTracer, recording: Recording, for_program: bool) -> Recording:
     tracer = Simplifier(for_program)
     given = [node for node in raw.values if isinstance(node.op, str)]
-    wanted = [*recording.outputs, *recording.gradients.values()]
+    wanted = [*recording.outputs, *recording.checks, *recording.gradients.values()]
 
     def replay(*tensors: Tensor) -> list[Tensor]:
         values = dict(zip(given, tensors, strict=True))
@@ -166,6 +176,7 @@ def _simplified(raw: RawTracer, recording: Recording, for_program: bool) -> Reco
         results = (torch.func.functionalize(replay) if raw.writes else replay)(*tensors)
     simpler = dict(zip(wanted, map(tracer.node_of, results), strict=True))
     recording.outputs = [simpler[node] for node in recording.outputs]
+    recording.checks = [simpler[node] for node in recording.checks]
     recording.random = [drawn[node] for node in recording.random]
     recording.gradients = {i: simpler[node] for i, node in recording.gradients.items()}
     return recording

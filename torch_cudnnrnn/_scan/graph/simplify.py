@@ -1,6 +1,5 @@
 """The second tracing of a step, which leaves few kinds of operation and none twice."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor
 from ..._core.private import for_scan
 from ..errors import NotNativeError
 from .nodes import Node, ancestors, aten, flattened, full, laid_out, map_nodes
-from .noise import forked_generator
 from .operators import AS_WRITTEN, Operator, is_impure, is_random, name_of, row_of
 from .tracer import Tracer, strides_of
 
@@ -65,8 +63,7 @@ class Simplifier(Tracer):
             given_values = (args, tuple(kwargs.values()))
             args, named = map_nodes(given_values, lambda t: laid_out(t, next(wanted)), Tensor)
             kwargs = dict(zip(kwargs, named, strict=True))
-        with forked_generator(args) if is_impure(op) else contextlib.nullcontext():
-            result = op(*args, **kwargs)
+        result = self.noise.run(op, args, kwargs)
         if isinstance(result, Tensor) and not result.numel() and not is_random(op):
             return self._filled(result, 0)
         self._known[key] = self.note(op, *given, result, strides)

@@ -1,6 +1,5 @@
 """Writes down the ATen operations that run on real tensors."""
 
-import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +10,9 @@ from torch import Tensor
 from ..._core.private import DispatchMode, storage_identity, written_arguments
 from ..errors import CHANGES_OUTSIDE, NotNativeError
 from .nodes import Node, aten, flattened, map_nodes
-from .noise import Draw, forked_generator
-from .operators import AS_WRITTEN, from_draws, is_impure, is_random, name_of, row_of
+from .noise import Draw
+from .operators import AS_WRITTEN, from_draws, is_random, makes_a_shape_from_data, name_of, row_of
+from .trial_noise import TrialNoise
 
 
 def strides_of(args: Any, kwargs: Any) -> list[Any]:
@@ -31,7 +31,7 @@ def _place(tensor: Tensor) -> Any:
 class Tracer(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.line = ""
+        self.line, self.noise = "", TrialNoise()
         self.nodes: list[Node] = []
         # This also keeps the tensors alive, so that no place is used twice.
         self.values: dict[Node, Any] = {}
@@ -77,6 +77,7 @@ class RawTracer(Tracer):
         self.draws: dict[Node, Draw] = {}
         self.random: list[Node] = []  # the draws and the other random results, in order
         self.read: list[Node] = []  # fixed inputs whose number the graph holds
+        self.checks: list[Node] = []  # truth values that must hold at every step
         self._inputs: set[Any] = set()
 
     def add_input(self, word: str, tensor: Tensor, varying: bool) -> Node:
@@ -94,13 +95,16 @@ class RawTracer(Tracer):
             if node.op == "input" and not node.varying:
                 self.read.append(node)
                 return op(*args)
+        if (condition := row_of(op).requires) is not None:
+            with self:
+                self.checks.append(self.node_of(condition(*args, **kwargs)))
+            return None
         self._check(op, args, kwargs)
         if is_random(op):
             return self._random(op, args, kwargs)
         given = self.as_nodes(args, kwargs)
         strides = strides_of(args, kwargs) if row_of(op) is AS_WRITTEN else ()
-        with forked_generator(args) if is_impure(op) else contextlib.nullcontext():
-            result = op(*args, **kwargs)
+        result = self.noise.run(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             op = _out_of_place(op, self.line)
         if not isinstance(result, (Tensor, tuple, list)):
@@ -114,12 +118,7 @@ class RawTracer(Tracer):
         name = name_of(op)
         if not hasattr(op, "tags"):
             raise NotNativeError(f"it calls {name}", self.line)
-        by_index = name == "index" and not any(
-            index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]
-        )
-        if torch.Tag.data_dependent_output in op.tags or (
-            torch.Tag.dynamic_output_shape in op.tags and not by_index
-        ):
+        if torch.Tag.data_dependent_output in op.tags or makes_a_shape_from_data(op, args):
             raise NotNativeError(f"{name} makes a number or a shape from data", self.line)
         if name.startswith("as_strided"):
             raise NotNativeError(f"{name} depends on how a tensor lies in memory", self.line)
@@ -139,8 +138,7 @@ class RawTracer(Tracer):
         if result is not NotImplemented:
             return result
         given = self.as_nodes(args, kwargs)
-        with forked_generator(args):
-            result = op(*args, **kwargs)
+        result = self.noise.run(op, args, kwargs)
         if not isinstance(result, Tensor) or written_arguments(op, args, kwargs):
             raise NotNativeError(f"{name_of(op)} draws random numbers of its own", self.line)
         self.random.append(self.note(op, *given, result, strides_of(args, kwargs)))

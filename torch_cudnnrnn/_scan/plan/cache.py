@@ -4,22 +4,20 @@ Calls that differ only in the lengths of their dimensions form a family. Its fir
 for exactly its shapes. Once a dimension has changed, the family gets plans in which it is a symbol.
 """
 
-import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..allowance import Allowance
 from ..capture.explicit import ExplicitStep
 from ..errors import NotNativeError
-from ..graph.generalise import generalised
+from ..graph.generalise import GeneralRecording
 from ..graph.gradients import undisturbed
-from ..graph.noise import forked_generator
 from ..graph.record import Recording, record
+from ..graph.trial_noise import TrialNoise
 from ..locks import planning
 from ..sizes import LEAST_SIZE, MOST_SYMBOLS, Size, Sizes, resolved, symbol
 from ..targets.choice import target_for
@@ -29,6 +27,7 @@ from .scan_plan import Plan
 from .setting import Setting, autocast_as
 
 _MOST_SHAPES, _MOST_FAMILIES, _MOST_GENERAL_PLANS, _MOST_FITS = 256, 64, 8, 4
+_MOST_TRIES = 3
 # A plan costs about as much as this many steps of the loop.
 _PRICE, _FREE_PLANS = 300, 16
 Dims = tuple[int, ...]  # those of every input at one step, end to end
@@ -55,11 +54,7 @@ class _Request(NamedTuple):
         if dims is not None:
             lengths = iter(dims)
             examples = [_resized(t, [next(lengths) for _ in t.shape]) for t in examples]
-        # Torch's fused attention is one opaque operation.
-        with (
-            sdpa_kernel(SDPBackend.MATH) if for_program else contextlib.nullcontext(),
-            autocast_as(self.setting.autocast),
-        ):
+        with autocast_as(self.setting.autocast):
             return record(
                 self.setting.bound, *self.setting.parts(examples), self.needs, for_program
             )
@@ -73,7 +68,7 @@ class _Request(NamedTuple):
     def step_raises(self) -> bool:
         states, xs, fixed = self.setting.parts(self.inputs)
         try:
-            with torch.no_grad(), undisturbed(), forked_generator(states):
+            with torch.no_grad(), undisturbed(), TrialNoise():
                 self.setting.loop([*states, *[x[:1] for x in xs], *fixed], False)
         except Exception:
             return True
@@ -91,25 +86,44 @@ def _resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 class _Family:
     def __init__(self) -> None:
-        self.problem: tuple[str, bool] | None = None  # why it has no plan, and if that is no news
+        self.problems: dict[Dims, NotNativeError] = {}
+        self.has_a_plan = False
         self._seen: list[Dims] = []
         self._fits_left = _MOST_FITS
         self._pattern: tuple[Any, ...] = ()  # the dims, with a symbol for each that has changed
-        self._recording: Recording | None = None
+        self._general: GeneralRecording | None = None
         self._plans: list[Plan] = []
+
+    def note_plan(self, dims: Dims) -> None:
+        self.has_a_plan, self._seen = True, self._seen or [dims]
+
+    def known_problem(self, dims: Dims, insist: bool) -> NotNativeError | None:
+        """A few failures and no success are taken to show that no size will do."""
+        is_hopeless = len(self.problems) >= _MOST_TRIES and not self.has_a_plan and not insist
+        return self.problems.get(dims) or ([*self.problems.values()][-1] if is_hopeless else None)
 
     def general_plan(self, request: _Request, dims: Dims) -> Planned | None:
         try:
             if (sizes := self._sizes_of(dims)) is None and not self._fit(request, dims):
                 return None
-            sizes = sizes or self._sizes_of(dims)
-            assert sizes and self._recording
-            for plan in self._plans:
-                if plan.assumptions.hold_at(sizes):
-                    return Planned(plan, sizes)
-            planned = request.plan(self._recording, sizes)
         except Exception:  # a plan for exactly these shapes may still be possible
             self._seen, self._pattern, self._fits_left = [dims], (), self._fits_left - 1
+            return None
+        sizes = sizes or self._sizes_of(dims)
+        assert sizes and self._general
+        if not self._general.holds_at(
+            sizes, lambda at: request.record(resolved(self._pattern, at))
+        ):
+            return None
+        for plan in self._plans:
+            if plan.assumptions.hold_at(sizes):
+                return Planned(plan, sizes)
+        if not self._fits_left:
+            return None
+        try:
+            planned = request.plan(self._general.recording, sizes)
+        except Exception:
+            self._fits_left -= 1
             return None
         self._plans = [planned.plan, *self._plans[: _MOST_GENERAL_PLANS - 1]]
         return planned
@@ -131,7 +145,7 @@ class _Family:
         if len(changing) > MOST_SYMBOLS:
             raise OverflowError(f"more than {MOST_SYMBOLS} sizes vary")
         pattern = tuple(symbol(changing.index(h)) if h in changing else h[0] for h in histories)
-        self._recording = generalised(
+        self._general = GeneralRecording(
             lambda sizes: request.record(resolved(pattern, sizes)),
             list(zip(*changing, strict=True)),
             {length for seen in self._seen for length in seen},
@@ -188,9 +202,13 @@ class _Plans:
         if request.target.runs_programs and (not states[0] or len({s[:1] for s in states}) > 1):
             raise NotNativeError("its states do not all begin with one batch")
         family, dims = self._family(kind, inputs, shapes), tuple(n for s in shapes for n in s)
-        if family.problem:
-            raise NotNativeError(family.problem[0], quiet=family.problem[1])
-        if step.takes_any_size and (planned := family.general_plan(request, dims)):
+        if known := family.known_problem(dims, insist=steps is None):
+            raise known.anew()
+        if (
+            step.takes_any_size
+            and family.has_a_plan
+            and (planned := family.general_plan(request, dims))
+        ):
             return planned
         if steps is not None and not self._allowance.spend(steps, step.draws_noise):
             raise NotNativeError("a shape or a number changes at most calls, and needs a new plan")
@@ -198,15 +216,18 @@ class _Plans:
             recording = request.record()
             self._read = sorted({*self._read, *[i - len(inputs) for i in recording.read]})
             step.draws_noise |= bool(recording.random)
-            return request.plan(recording, ())
+            planned = request.plan(recording, ())
         except NotNativeError as problem:
-            family.problem = str(problem), problem.quiet
+            _remember(family.problems, dims, problem.anew(), _MOST_SHAPES)
             raise
         except Exception as error:
             if request.step_raises():  # the fault may lie in this call's data
                 raise NotNativeError(f"a trial step raised {error!r}", uncertain=True) from error
-            family.problem = f"planning it raised {error!r}", False
-            raise NotNativeError(family.problem[0]) from error
+            reason = f"planning it raised {error!r}"
+            _remember(family.problems, dims, NotNativeError(reason), _MOST_SHAPES)
+            raise NotNativeError(reason) from error
+        family.note_plan(dims)
+        return planned
 
 
 def _remember(cache: dict[Any, Any], key: Any, value: Any, most: int) -> None:

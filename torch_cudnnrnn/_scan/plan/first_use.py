@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..errors import NotNativeError
 from ..graph.gradients import undisturbed
-from ..graph.noise import forked_generator
+from ..graph.nodes import flattened
+from ..graph.trial_noise import TrialNoise
 from ..trees import FlatStep, Tensors
 from .cache import Planned
 from .scan_plan import Given
@@ -32,6 +33,7 @@ _CPU_PRODUCTS: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 class _Verdict(NamedTuple):
     mismatch: str = ""
     is_conclusive: bool = False
+    obstacle: NotNativeError | None = None  # what the step itself was seen to do, and no plan can
 
 
 def check_before_use(
@@ -58,14 +60,32 @@ def check_before_use(
         with (
             torch.inference_mode(False) if given else contextlib.nullcontext(),
             undisturbed(),
-            forked_generator(inputs) if plan.forward.random else contextlib.nullcontext(),
+            TrialNoise() if plan.forward.random else contextlib.nullcontext(),
         ):
             verdict = _verdict(trial, _samples(setting, inputs, reverse), _coarsest(planned))
+        if real_step and not verdict.obstacle and _knows_init(setting, inputs, real_step):
+            reason = "it tells init from an equal state, as `state is init` does"
+            verdict = _Verdict(obstacle=NotNativeError(reason))
         plan.checks_left[given] = 0 if verdict.is_conclusive else left - 1
+        plan.fault = verdict.obstacle
         if verdict.mismatch:
-            plan.fault = f"its plan failed the first-use check, since {verdict.mismatch}"
+            plan.fault = NotNativeError(
+                f"its plan failed the first-use check, since {verdict.mismatch}"
+            )
     if plan.fault:
-        raise NotNativeError(plan.fault)
+        raise plan.fault.anew()
+
+
+def _knows_init(setting: Setting, inputs: Tensors, step: FlatStep) -> bool:
+    """Whether the step tells the caller's own states from equal ones, as `state is init` does."""
+    states, xs, _ = setting.parts(inputs)
+    x, found = [x[0] for x in xs[: setting.masks.own(len(xs), len(states))]], []
+    with contextlib.suppress(Exception), torch.no_grad():
+        for given in states, [state.detach() for state in states]:
+            with TrialNoise():
+                found.append(flattened(step(given, x)))
+        return not all(((a == b) | (a != a)).all() for a, b in zip(*found, strict=True))
+    return False
 
 
 def _samples(setting: Setting, inputs: Tensors, reverse: bool) -> Iterator[list[Tensor]]:
@@ -113,6 +133,8 @@ def _verdict(trial: Trial, samples: Iterator[list[Tensor]], coarsest: torch.dtyp
             found = raised
         try:
             expected = trial.by_loop(sample)
+        except NotNativeError as problem:
+            return _Verdict(obstacle=problem.anew())
         except Exception as raised:
             error = NotNativeError(f"a trial step raised {raised!r}", uncertain=True)
             continue

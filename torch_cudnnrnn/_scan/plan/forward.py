@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.private import assert_in_graph
+from ..errors import NotNativeError
 from ..graph.loop import Loop
 from ..graph.nodes import Node, sharing_memory
 from ..graph.record import Recording
@@ -24,6 +26,13 @@ def _own(tensor: Tensor, shared: bool) -> Tensor:
     return tensor.detach()  # autograd forbids writes to a view that a Function made
 
 
+def _check(holds: Tensor, line: str) -> None:
+    if holds.is_meta or (holds.is_cuda and torch.cuda.is_current_stream_capturing()):
+        assert_in_graph(holds.all(), f"a check of a tensor's value failed, at {line}")
+    elif not holds.all():  # The loop will raise the step's own error.
+        raise NotNativeError("a check of a tensor's value failed", line, uncertain=True)
+
+
 class ForwardPass:
     def __init__(
         self, recording: Recording, needs: Sequence[bool], target: type[InnerLoop]
@@ -33,10 +42,12 @@ class ForwardPass:
         self._states, self._others = recording.inputs[:count], recording.inputs[count:]
         self.batch = self._states[0].shape[0] if target.runs_programs else 0
         roots = [*recording.outputs, *recording.gradients.values(), *recording.random]
+        roots += recording.checks
         new = split_joined_inputs(roots, dict(zip(self._states, recording.outputs, strict=False)))
         self._outputs = [new[node] for node in recording.outputs]
         self.gradients = {i: new[node] for i, node in recording.gradients.items()}
         self.random = [new[node] for node in recording.random]
+        self._checks = [new[node] for node in recording.checks]
         self._find_differentiable()
 
         ys, wanted = self._outputs[count:], sorted(self.live.intersection(self.gradients))
@@ -47,13 +58,14 @@ class ForwardPass:
             thrifty=target.runs_programs,
         )
         self.reserve = [*dict.fromkeys([*self.random, *kept])]
-        self._hidden = [node for node in self.reserve if node.varying and node not in ys]
+        shown = [*ys, *[node for node in self._checks if node.varying]]
+        self._hidden = [node for node in self.reserve if node.varying and node not in shown]
         loop = Loop(
             self.batch,
             dict(zip(self._states, self._outputs, strict=False)),
             [*self._others, *recording.draws],
-            [*ys, *self._hidden],
-            [node for node in self.reserve if not node.varying],
+            [*shown, *self._hidden],
+            [node for node in (*self.reserve, *self._checks) if not node.varying],
             self._hidden,
             recording.draws,
         )
@@ -80,6 +92,8 @@ class ForwardPass:
         states = dict(zip(self._states, inputs, strict=False))
         values: Values = dict(zip(self._others, inputs[count:], strict=True))
         self.staged.run(values, states, steps, reverse, sizes, () if keep else self._hidden)
+        for node in self._checks:
+            _check(values[node], node.line)
         results = [*states.values()]
         for node, copied in zip(self._outputs[count:], self._copied, strict=True):
             results.append(_own(over_steps(values, node, steps), copied or not node.varying))

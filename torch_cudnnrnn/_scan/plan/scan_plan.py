@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..errors import NotNativeError
 from ..graph.nodes import launches
 from ..graph.record import Recording
 from ..locks import planning
@@ -35,7 +36,8 @@ class Plan:
         self._backward = defaultdict(list)
         # The first-use check keeps these: its tries by the gradients given, and what it found.
         self.checks_left: dict[Given, int] = {}
-        self.fault = ""
+        self.fault: NotNativeError | None = None
+        self.batch_is_confirmed = False
         # Backward is planned now, while the step can still turn out not to be native.
         self.loops = [self.forward.staged]
         self.loops += [self.backward(self.flowing, sizes).staged] if self.flowing else []

@@ -4,7 +4,7 @@ A total is moved before every linear operation, so that those run once. What rem
 whose terms the loop adds up: sums over some dimensions, or products.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ def _is_linear(node: Node) -> bool:
     varying = [item for item in flattened((node.args, (*node.kwargs.values(),))) if _varies(item)]
     if any(node.dtype not in (used.dtype, None) for used in varying):
         return False
+    if any(item is torch.float16 for item in (*node.args, *node.kwargs.values())):
+        return False  # It could not be computed in float32 instead.
     for positions in node.row.linear:
         terms = flattened([node.args[i] for i in positions])
         if sum(map(_varies, terms)) == len(varying) and all(
@@ -35,8 +37,27 @@ def _varies(argument: Any) -> bool:
 
 def _total(kind: str, terms: tuple[Any, ...], like: Node) -> Node:
     node = Node("total", terms, {"kind": kind}, like=like)
-    node.varying = False
+    node.varying, node.dtype = False, _for_totals(like.dtype)
     return node
+
+
+def _for_totals(dtype: Any) -> Any:
+    """A sum over the steps can overflow float16, where each step's term is widened in the loop."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
+def _cast(node: Node, dtype: Any) -> Node:
+    if node.dtype == dtype:
+        return node
+    cast = Node(aten._to_copy.default, (node,), {"dtype": dtype}, like=node)
+    cast.dtype = dtype
+    return cast
+
+
+def _on_totals(node: Node, totals: Mapping[Node, Node]) -> Node:
+    moved = node.with_inputs(lambda n: totals[n] if n.varying else _cast(n, _for_totals(n.dtype)))
+    moved.dtype = _for_totals(node.dtype)
+    return _joined(moved)
 
 
 def _term(node: Node) -> tuple[str, Any]:
@@ -72,13 +93,13 @@ def totals_of(roots: Sequence[Node], given: Container[Node]) -> dict[Node, Node]
     totals: dict[Node, Node] = {}
     for node in filter(wanted.__contains__, nodes):
         if is_zero(node):
-            totals[node] = node
+            totals[node] = _cast(node, _for_totals(node.dtype))
         elif node in moved_through:
-            totals[node] = _joined(node.with_inputs(lambda n: totals[n] if n.varying else n))
+            totals[node] = _on_totals(node, totals)
         else:
             kind, term = ("sum", (node, ())) if node in given or not node.varying else _term(node)
             totals[node] = _total(kind, (term,), node)
-    return totals
+    return {root: _cast(totals[root], root.dtype) for root in roots}
 
 
 def _joined(node: Node) -> Node:
@@ -97,9 +118,11 @@ def _widens(cast: Node) -> bool:
 
 def add_up(node: Node, over_steps: Callable[[Node], Tensor], sizes: Sizes) -> Tensor:
     """Computes a total in torch. `over_steps` gives a node's values with time in front."""
-    parts = [
-        _IN_TORCH[node.kwargs["kind"]](over_steps, *term) for term in resolved(node.args, sizes)
-    ]
+
+    def widened(term: Node) -> Tensor:
+        return over_steps(term).to(_for_totals(term.dtype))
+
+    parts = [_IN_TORCH[node.kwargs["kind"]](widened, *term) for term in resolved(node.args, sizes)]
     return sum(parts[1:], parts[0]).reshape(resolved(node.shape, sizes))
 
 

@@ -1,6 +1,7 @@
 """Runs a few steps on a plan and in the Python loop, with the same noise and cotangents."""
 
 import contextlib
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,12 +9,26 @@ import torch
 from torch import Tensor
 
 from ..._core import private
+from ..errors import NotNativeError, is_users
 from ..graph.gradients import gradients, graph_behind
 from ..graph.replay import replaying
 from ..trees import FlatStep, Tensors
 from .cache import Planned
 from .scan_plan import Given
 from .setting import Setting
+
+# A traced step would be told about stand-ins, which always need a gradient.
+_QUESTIONS = ("requires_grad", "grad_fn", "is_leaf", "register_hook", "retain_grad")
+_PLUMBING = ("_users_own_line", "__torch_function__", "handle_torch_function")
+
+
+def _users_own_line() -> str:
+    """Gives the line that has called into a function mode, unless it is one of torch's."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name in (*_QUESTIONS, *_PLUMBING):
+        frame = frame.f_back
+    is_own = frame and is_users(frame.f_code.co_filename)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame and is_own else ""
 
 
 class _Substituted(torch.overrides.TorchFunctionMode):
@@ -34,6 +49,10 @@ class _Substituted(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        name = getattr(getattr(function, "__self__", function), "__name__", "")
+        name = name if name in _QUESTIONS else getattr(function, "__name__", "")
+        if name in _QUESTIONS and (line := _users_own_line()):
+            raise NotNativeError(f"it uses {name}", line)
         named = {key: self._replaced(value) for key, value in (kwargs or {}).items()}
         return function(*self._replaced(args), **named)
 
@@ -101,7 +120,7 @@ class Trial:
         substitutes = {id(tensor): leaves[first + i] for i, tensor in enumerate(self._closed_over)}
         with (
             torch.set_grad_enabled(torch.is_grad_enabled() or bool(self._given)),
-            _Substituted(substitutes) if substitutes else contextlib.nullcontext(),
+            _Substituted(substitutes) if self._real_step else contextlib.nullcontext(),
             replaying(self._noise, self._reverse),
         ):
             results = self._setting.loop(leaves, self._reverse, self._real_step)

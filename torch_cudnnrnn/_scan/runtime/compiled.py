@@ -19,12 +19,15 @@ from ..._core import private
 from ..._core.native import library, ops
 from ..capture.content_name import content_name
 from ..capture.step_graph import StepGraph
-from ..errors import CHANGES_OUTSIDE, NotNativeError
+from ..errors import CHANGES_OUTSIDE, USES_TORCH_FUNC, NotNativeError
 from ..graph.gradients import undisturbed
 from ..graph.nodes import flattened
+from ..masks import Masks, masked, with_masks
 from ..plan.setting import autocast_as, autocast_of
+from ..python_loop import run_loop
 from ..trees import FlatStep, Tensors
 from .flat_scan import Source, flat_scan
+from .reporting import refusal
 
 # This only finds a step. The compiled code owns it, and takes it along when it is dropped.
 _by_name: "weakref.WeakValueDictionary[str, StepGraph]" = weakref.WeakValueDictionary()
@@ -42,6 +45,8 @@ class _WholeScan(private.for_scan("BaseHOP")):  # type: ignore[misc]
         tensors = [operand for operand in given if isinstance(operand, Tensor)]
         if not any(map(private.for_scan("is_fake"), tensors)):
             return graph.in_returned_order(_run(graph, given))
+        if graph.obstacle and graph.obstacle.reason == USES_TORCH_FUNC:
+            return graph.in_returned_order(_unrolled(graph, given))
         private.keep_with_compiled_code(graph)
         autocast = autocast_of(graph.arguments(given)[1][0])
         call = _Call(name, "".join(map(_kind, given)), autocast and autocast[1])
@@ -57,6 +62,7 @@ class _WholeScan(private.for_scan("BaseHOP")):  # type: ignore[misc]
 
 whole_scan = _WholeScan("torch_cudnnrnn_scan")
 private.allow_aliased_operands(whole_scan.name())
+private.share_floats_between_bodies(whole_scan.name())
 
 
 class _Compiled(Source):
@@ -70,6 +76,17 @@ def _run(graph: StepGraph, given: Sequence[Any]) -> list[Tensor]:
     if graph.draws_in_python:
         raise RuntimeError("scan: under torch.compile, a step cannot draw from Python's random")
     return flat_scan(_Compiled(graph, graph.operands(given)), *graph.arguments(given))
+
+
+def _unrolled(graph: StepGraph, given: Sequence[Any]) -> list[Tensor]:
+    """The compiler sees each step, since torch.func cannot work out shapes inside an operator."""
+    states, xs, lengths, resets, reverse, strict = graph.arguments(given)
+    if strict and graph.obstacle:
+        raise refusal(graph.obstacle)
+    step = masked(
+        graph.bind(*graph.operands(given)), Masks(lengths is not None, resets is not None)
+    )
+    return run_loop(step, states, with_masks(states, xs, lengths, resets, reverse), reverse)
 
 
 def _kind(operand: Any) -> str:

@@ -1,5 +1,6 @@
 """A scan of a user's step, outside any compiler."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,21 @@ if not _LACKING:
     from ..capture.dynamo import capture
 
 
+def _unchanged(fetchers: Sequence[Callable[[Any], Any]], step: Any) -> Callable[[], None]:
+    """Makes a check that the Python values that custom backwards read are still these."""
+    before = [fetch(step) for fetch in fetchers]
+
+    def check() -> None:
+        for fetch, old in zip(fetchers, before, strict=True):
+            if (new := fetch(step)) is not old and (isinstance(old, torch.Tensor) or new != old):
+                raise RuntimeError(
+                    f"scan: a custom backward in the step reads a Python value that was {old!r} "
+                    f"in forward and is now {new!r}. Pass it to apply, or change it after backward."
+                )
+
+    return check
+
+
 class UsersStep(Source):
     def __init__(self, call: ScanCall) -> None:
         self._call, self.owner = call, owner_of(call.step)
@@ -31,6 +47,8 @@ class UsersStep(Source):
         if _LACKING:
             raise NotNativeError(f"this torch lacks {_LACKING}")
         graph, operands, self._flattened.y = capture(*self._call[:3], insist)
+        if graph.read_in_backward and torch.is_grad_enabled():
+            self.before_backward = _unchanged(graph.read_in_backward, self._call.step)
         return graph, operands
 
     def step_for_loop(self, problem: NotNativeError) -> FlatStep:

@@ -2,24 +2,29 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._core import private
+from ..._core.kept_inputs import check_not_freed
 from ..._core.listening import is_listening, listening, note
 from ..capture.explicit import ExplicitStep, Operands
 from ..errors import NotNativeError
+from ..graph.trial_noise import TrialNoise
 from ..masks import Masks, masked, with_masks
+from ..observe.batch import following_the_batch
+from ..observe.obstacles import Obstacles
 from ..plan.cache import plan_for
 from ..plan.first_use import check_before_use
 from ..plan.setting import Setting, autocast_of
-from ..python_loop import run_loop
+from ..python_loop import run_loop, starting_from
 from ..trees import FlatStep, Tensors
 from .description import describe_loop, describe_plan
 from .planned import Job, run_planned
-from .reporting import refusal, warn_once
+from .reporting import is_news, refusal, warn_once
 
 _PLAIN = frozenset([Tensor, torch.nn.Parameter])
 
@@ -28,6 +33,7 @@ class Source:
     """Where a step comes from. This one has an explicit step at hand."""
 
     real_step: FlatStep | None = None  # the user's own, where the explicit one is a trace of it
+    before_backward: Callable[[], None] | None = None  # It raises if the trace no longer holds.
     is_ours = False  # our own steps are few, so a new plan is always worth its cost
 
     def __init__(self, step: ExplicitStep, operands: Operands) -> None:
@@ -70,12 +76,53 @@ def prepare(
     if not _PLAIN.issuperset(map(type, tensors)):
         raise NotNativeError("a tensor subclass must see each operation", quiet=True)
     if step.obstacle:
-        raise NotNativeError(step.obstacle)
+        raise step.obstacle.anew()
     inputs = [*states, *xs, *tensors]
+    check_not_freed(inputs)
     setting = Setting(step, numbers, masks, autocast_of(states[0]), len(states), len(xs))
     planned = plan_for(setting, inputs, insist or source.is_ours)
     check_before_use(planned, setting, inputs, reverse, planned.plan.flowing, source.real_step)
-    return Job(planned, setting, reverse, functools.partial(warn_once, step)), inputs
+    if any(masks) and not source.is_ours and not planned.plan.batch_is_confirmed:
+        _confirm_batch(setting, inputs)
+        planned.plan.batch_is_confirmed = True
+    warn = functools.partial(warn_once, step)
+    return Job(planned, setting, reverse, warn, source.before_backward), inputs
+
+
+def _following(step: FlatStep, states: Tensors, masks: Masks) -> FlatStep:
+    if not any(masks) or not states or private.lacking_for_plans() or _watcher(states):
+        return step
+    return following_the_batch(step, len(states[0]), "lengths" if masks.padded else "resets")
+
+
+def _confirm_batch(setting: Setting, inputs: Tensors) -> None:
+    states, xs, fixed = setting.parts(inputs)
+    step = _following(setting.step.bind(fixed, setting.numbers), states, setting.masks)
+    with torch.no_grad(), TrialNoise():
+        setting.loop([*states, *[x[:1] for x in xs], *fixed], False, step)
+
+
+def _none_is_empty(lengths: Tensor) -> bool:
+    return not lengths.is_meta and bool(lengths.all())
+
+
+def _may_be_watched() -> bool:
+    """Under a mode torch may save other tensors, and a checkpoint needs the same ones twice."""
+    if private.lacking_for_plans():
+        return False
+    return not private.has_saved_tensor_hooks() and not private.in_backward_pass()
+
+
+def with_all_obstacles(
+    problem: NotNativeError, step: FlatStep, states: Tensors, xs: Tensors, masks: Masks
+) -> NotNativeError:
+    """Tries one step, which may raise an error of its own."""
+    if problem.quiet or private.lacking_for_plans():
+        return problem
+    obstacles = Obstacles(step, trial=True)
+    with torch.no_grad(), listening(None):
+        run_loop(masked(obstacles, masks), states, [x[:1] for x in xs], False)
+    return obstacles.beside(problem)
 
 
 def flat_scan(
@@ -100,12 +147,24 @@ def flat_scan(
     except NotNativeError as raised:
         # Its traceback would hold every frame's tensors in a cycle.
         problem = raised.with_traceback(None)
-    step, strict = source.step_for_loop(problem), strict and not problem.quiet
-    if strict and not problem.uncertain:
-        raise refusal(problem)
-    note(describe_loop(problem))
-    results = run_loop(masked(step, masks), states, xs, reverse)
-    if strict:
-        raise refusal(problem)
-    warn_once(source.owner, problem)
+    step = source.step_for_loop(problem)
+    if strict and not problem.quiet:
+        if problem.uncertain:  # The step's own error says more, if it has one.
+            run_loop(masked(step, masks), states, xs, reverse)
+        raise refusal(with_all_obstacles(problem, step, states, xs, masks))
+    if not source.is_ours:
+        step = _following(step, states, masks)
+        if (
+            masks.padded
+            and not masks.resets
+            and not _watcher([lengths])
+            and _none_is_empty(lengths)
+        ):
+            step = starting_from(states, step)
+    is_told = not problem.quiet and (is_listening() or is_news(source.owner, problem))
+    obstacles = Obstacles(step, trial=False) if is_told and _may_be_watched() else None
+    results = run_loop(masked(obstacles or step, masks), states, xs, reverse)
+    in_full = obstacles.beside(problem) if obstacles else problem
+    note(describe_loop(in_full))
+    warn_once(source.owner, problem, in_full)
     return results

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core import private
-from ..._core.kept_inputs import may_change_unseen
+from ..._core.kept_inputs import check_not_freed, may_change_unseen
 from ..._core.tangents import has_tangent
 from ..._reference.gradients import pull_back
 from ..errors import NotNativeError
@@ -26,6 +26,7 @@ class Job(NamedTuple):
     setting: Setting
     reverse: bool
     warn: Callable[[NotNativeError], None]
+    before_backward: Callable[[], None] | None
 
 
 def run_planned(job: Job, inputs: Tensors) -> list[Tensor]:
@@ -77,7 +78,10 @@ class _Scan(torch.autograd.Function):
 def _gradients(
     job: Job, inputs: Tensors, reserve: Tensors, needs: Sequence[bool], grads: dict[int, Tensor]
 ) -> dict[int, Tensor]:
-    (plan, sizes), setting, reverse, warn = job
+    (plan, sizes), setting, reverse, warn, before_backward = job
+    if before_backward:
+        before_backward()
+    check_not_freed(inputs)
     if not torch.is_grad_enabled() and _are_plain([*grads.values()]):
         try:
             with private.no_autocast():

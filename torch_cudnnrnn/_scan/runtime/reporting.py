@@ -15,13 +15,21 @@ def refusal(problem: NotNativeError) -> RuntimeError:
     return RuntimeError(f"scan: strict=True, but the step cannot run natively: {problem}")
 
 
-def warn_once(owner: Any, problem: NotNativeError) -> None:
-    told: set[str] = set()
-    with contextlib.suppress(TypeError):  # it cannot be hashed, or weakly referenced
-        told = _told.setdefault(owner, told)
-    if not problem.quiet and str(problem) not in told:
-        told.add(str(problem))
-        warnings.warn(f"scan runs this step as a Python loop: {problem}", stacklevel=_users_depth())
+def _told_of(owner: Any) -> set[str]:
+    with contextlib.suppress(TypeError):  # It cannot be hashed, or weakly referenced.
+        return _told.setdefault(owner, set())
+    return set()
+
+
+def is_news(owner: Any, problem: NotNativeError) -> bool:
+    return not problem.quiet and str(problem) not in _told_of(owner)
+
+
+def warn_once(owner: Any, problem: NotNativeError, in_full: NotNativeError | None = None) -> None:
+    if is_news(owner, problem):
+        _told_of(owner).add(str(problem))
+        text = f"scan runs this step as a Python loop: {in_full or problem}"
+        warnings.warn(text, stacklevel=_users_depth())
 
 
 def _users_depth() -> int:

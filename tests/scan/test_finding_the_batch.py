@@ -1,0 +1,75 @@
+"""`lengths` and `resets` never mask a dimension that only has the batch's length by chance."""
+
+import pytest
+import torch
+from bench.recurrences import CASES
+from scan_oracle import check, learn
+from torch import nn
+
+import torch_cudnnrnn as cr
+
+pytestmark = pytest.mark.filterwarnings("ignore:scan runs this step")
+MASKS = [{"lengths": [3, 1]}, {"resets": torch.tensor([[0, 0], [1, 0], [0, 0]])}]
+
+
+def stacked():
+    cells = [nn.GRUCell(5, 4), cr.GRUCell(4, 4)]
+
+    def step(h, x):
+        first = cells[0](x, h[0])
+        return torch.stack([first, cells[1](first, h[1])]), first
+
+    return step, torch.zeros(2, 2, 4), torch.randn(3, 2, 5)
+
+
+def shared(use):
+    def make():
+        weight = torch.randn(2, 5)
+        xs = torch.randn(3, 2, 5), torch.randn(3, 2)
+        return lambda h, x: (h + x[0] + use(x[1], weight), h), torch.zeros(2, 5), xs
+
+    return make
+
+
+def logging(h, x):
+    print(end="")
+    return h + x, x
+
+
+WRONG = {
+    "layers first": lambda: (lambda h, x: (h + x, x), torch.zeros(2, 2, 1), torch.ones(3, 2, 1)),
+    "layers first, in the loop": lambda: (logging, torch.zeros(2, 2, 1), torch.ones(3, 2, 1)),
+    "a stack of cells": stacked,
+    "a shared term": lambda: (lambda h, x: (h + x, h), torch.zeros(2, 2), torch.randn(3, 2)),
+    "a shared factor": shared(lambda x, weight: x @ weight),
+    "a shared pair": shared(lambda x, weight: x[0] * x[1]),
+    "shared weights": lambda: (lambda h, w: (h @ w, h), torch.ones(2, 2), torch.randn(3, 2, 2)),
+}
+
+
+@pytest.mark.parametrize("masks", MASKS, ids=["lengths", "resets"])
+@pytest.mark.parametrize("name", WRONG)
+def test_a_batch_that_lies_elsewhere_is_refused(name, masks):
+    step, init, xs = WRONG[name]()
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"{next(iter(masks))}: expected the batch"):
+            cr.scan(step, init, xs, **masks)
+
+
+@pytest.mark.parametrize("make", CASES, ids=lambda make: make.__name__)
+def test_the_samples_pass_when_all_sizes_coincide(make):
+    case = make(4, 4, 4, 4)
+    cr.scan(*case[:3], lengths=[4, 1, 2, 3], strict=True)
+
+
+def test_sequences_may_still_interact():
+    def step(h, x):
+        return torch.tanh(h - h.mean(0) + (h @ h.t()).softmax(1) @ x[0] * x[1][:, None]), h @ h.t()
+
+    check(
+        step,
+        learn(3, 3),
+        (learn(4, 3, 3), learn(4, 3)),
+        strict=False,
+        resets=torch.rand(4, 3) < 0.3,
+    )

@@ -1,0 +1,1 @@
+"""Watches one real step, for what a trace cannot show."""
