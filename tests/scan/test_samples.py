@@ -41,7 +41,9 @@ def test_staged_in_torch_launches_no_more_than_the_loop(make):
         check(*case)
         # Under the counting mode, scan itself would take the loop.
         states, xs = tensors_in(case.init), tensors_in(case.xs)
-        job = prepare(UsersStep(ScanCall(*case[:3])), states, xs, Masks(False, False), False, True)
+        job = prepare(
+            UsersStep(ScanCall(*case[:3]), 24), states, xs, Masks(False, False), False, True
+        )
     counts = []
     for run in lambda: run_planned(*job), lambda: loop(*case[:3]):
         with Launches() as launches:

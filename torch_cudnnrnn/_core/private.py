@@ -8,7 +8,6 @@ import functools
 import importlib
 import math
 import random
-import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -47,6 +46,10 @@ _AUTOGRAD_KEYS = [
     _find(f"_C.DispatchKey.{name}", None)
     for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
 ]
+_frame_callback: Callable[[], Any] = _find(
+    "_C._dynamo.eval_frame.get_eval_frame_callback", lambda: True
+)
+_function_modes: Callable[[], int] = _find("_C._len_torch_function_stack", lambda: 1)
 _HAS_DUAL_LEVEL = _find("autograd.forward_ad._current_level", None) is not None
 
 
@@ -255,21 +258,24 @@ class Onlooker(DispatchMode):
 
 
 def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Works as torch.compiler.disable once Dynamo is imported, but does not import it."""
+    """Works as torch.compiler.disable, but costs nothing and imports nothing until Dynamo runs."""
     disabled = None
 
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:
         nonlocal disabled
-        if disabled is None and "torch._dynamo" in sys.modules:
-            disabled = torch.compiler.disable(function)
-        return (disabled or function)(*arguments)
+        if not is_dynamo_compiling() and not _frame_callback():
+            return function(*arguments)
+        disabled = disabled or torch.compiler.disable(function)
+        return disabled(*arguments)
 
     return run
 
 
 def has_function_mode() -> bool:
     """The mode that sets the default device does not count, since it changes no result."""
+    if not _function_modes():
+        return False
     modes = for_scan("_get_current_function_mode_stack")()
     return any(type(mode) is not for_scan("DeviceContext") for mode in modes)
 

@@ -48,7 +48,8 @@ def checked_scan(
         resets = as_step_tensor("resets", resets, inputs[0], 2)
     check_shapes(states, inputs, lengths, resets)
 
-    from .._scan import entry
+    import torch_cudnnrnn._scan.entry as entry  # It imports Dynamo. This form is the quickest.
 
-    final, ys = entry.run_scan(ScanCall(step, init, xs, lengths, resets, reverse, strict))
+    call = ScanCall(step, init, xs, lengths, resets, reverse, strict)
+    final, ys = entry.run_scan(call, states, inputs)
     return rebuild(init, iter(final)), ys

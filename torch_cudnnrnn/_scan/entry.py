@@ -9,6 +9,7 @@ from .._core import private
 from .call import ScanCall
 from .python_loop import python_scan
 from .runtime.eager import eager_scan
+from .trees import Tensors
 
 _LACKING = private.lacking_for_dynamo()
 if not _LACKING:
@@ -23,12 +24,14 @@ def _exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def run_scan(call: ScanCall) -> Any:
-    """Returns the leaves of the final state, and the outputs."""
-    if private.compiling() and _LACKING:
+def run_scan(call: ScanCall, states: Tensors, xs: Tensors) -> Any:
+    """Takes the leaves of init and xs. Returns those of the final state, and the outputs."""
+    if not private.compiling():
+        return eager_scan(call, states, xs)
+    if _LACKING:
         return python_scan(call)
-    if private.compiling() and _exporting():
+    if _exporting():
         return exported_scan(call)
     if is_dynamo_compiling():
         return marked_scan(whole_scan, call, eager_scan)
-    return eager_scan(call)
+    return eager_scan(call, states, xs)

@@ -16,7 +16,9 @@ from .trees import leaves
 
 def planned_for(call: ScanCall) -> Planned:
     states, xs = leaves("init", call.init), leaves("xs", call.xs)
-    return prepare(UsersStep(call), states, xs, Masks(False, False), False, insist=True)[0].planned
+    return prepare(
+        UsersStep(call, len(xs[0])), states, xs, Masks(False, False), False, insist=True
+    )[0].planned
 
 
 @torch.compiler.disable

@@ -28,7 +28,8 @@
 
 // Reductions, over the dimensions along which the result does not move: a struct in
 // kernels/folds.h, and one for integers in kernels/integers.h.
-#define RNN_FOLDS(X) X(sum, 1) X(dot, 2) X(prod, 1) X(amax, 1) X(amin, 1)
+#define RNN_INTEGER_FOLDS(X) X(sum, 1) X(dot, 2) X(prod, 1) X(amax, 1) X(amin, 1)
+#define RNN_FOLDS(X) RNN_INTEGER_FOLDS(X) X(distance, 2)
 // clang-format on
 
 namespace cudnnrnn::cpu::scan {
@@ -58,7 +59,7 @@ inline constexpr Operation kOperations[] = {
     RNN_FUNCTIONS(RNN_FUNCTION_ROW)
     RNN_FOLDS(RNN_FOLD_ROW)
     RNN_INTEGER_FUNCTIONS(RNN_INTEGER_FUNCTION_ROW)
-    RNN_FOLDS(RNN_INTEGER_FOLD_ROW)
+    RNN_INTEGER_FOLDS(RNN_INTEGER_FOLD_ROW)
     {"product", Family::kProduct, 2},
     {"affine", Family::kProduct, 3},
     {"outer", Family::kOuter, 2}};

@@ -142,7 +142,7 @@ class _Captures:
         self._graphs = 0
         self._watched = Watched()
 
-    def fetch(self, step: Any, init: Any, xs: Any, retry: bool) -> Any:
+    def fetch(self, step: Any, init: Any, xs: Any, steps: int, retry: bool) -> Any:
         key = signature(init), signature(xs, 1), torch.is_grad_enabled()
         if (examples := self._examples.get(key)) is None:
             if len(self._examples) >= _MOST_SHAPES:
@@ -151,7 +151,6 @@ class _Captures:
         if self._watched.have_changed():
             self._renew()
         found = self._look_up(step, *examples)
-        steps = leaves("xs", xs)[0].shape[0]
         if found is not None:
             if allowance := found[0].graph.allowance:
                 allowance.note_native(steps)
@@ -219,16 +218,18 @@ class _Captures:
 _captures: dict[Any, _Captures] = {}
 
 
-def capture(step: Any, init: Any, xs: Any, retry: bool) -> tuple[StepGraph, Operands, Any]:
+def capture(
+    step: Any, init: Any, xs: Any, steps: int, retry: bool
+) -> tuple[StepGraph, Operands, Any]:
     """The step's graph, what it closes over now, and something with the structure of y."""
     function = getattr(step, "func", step)
     key = getattr(function, "__code__", None), type(owner_of(step))
-    if key not in _captures:
+    if (captures := _captures.get(key)) is None:
         with planning:
             if len(_captures) >= 1024:
                 del _captures[next(iter(_captures))]
-            _captures.setdefault(key, _Captures())
-    found, y = _captures[key].fetch(step, init, xs, retry)
+            captures = _captures.setdefault(key, _Captures())
+    found, y = captures.fetch(step, init, xs, steps, retry)
     try:
         return found.graph, found.graph.operands(found.given), y
     except (ArithmeticError, ValueError, RuntimeError) as error:

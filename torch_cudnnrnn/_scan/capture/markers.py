@@ -37,14 +37,14 @@ def leave(new: Any, ys: Any, x: Tensor) -> Any:
     return tuple(t.clone(memory_format=torch.contiguous_format) for t in (*new, *stacked))
 
 
-def marked_scan(operator: Any, call: ScanCall, eagerly: Callable[[ScanCall], Any] | None) -> Any:
+def marked_scan(operator: Any, call: ScanCall, eagerly: Callable[..., Any] | None) -> Any:
     """Returns the leaves of the final state, and the outputs."""
     step, init, xs, lengths, resets, reverse, strict = call
     states, inputs = leaves("init", init), leaves("xs", xs)
 
     def body() -> Any:
         if eagerly is not None and not is_dynamo_compiling():  # the graph broke here
-            return eagerly(call)
+            return eagerly(call, states, inputs)
         given = iter(enter(states, inputs, lengths, resets, reverse, strict))
         new, y = call_step(step, init, rebuild(init, given), rebuild(xs, given))
         results = leave(new, leaves("y", y), inputs[0])

@@ -1,6 +1,7 @@
 """What a step's Python depends on and Dynamo's guards leave out, among the objects that it read."""
 
 import functools
+import operator
 import os
 import random
 import types
@@ -15,6 +16,7 @@ from .step_graph import StepGraph
 
 _CACHE = type(functools.cache(len))
 _MATERIALIZE = torch.autograd.function.FunctionCtx.set_materialize_grads.__code__
+_BASES = operator.attrgetter("__bases__")
 _MUTABLE_TYPE = 1 << 9  # the flag of a class that Python code has made
 # The mapping itself would decode every variable at each comparison.
 _VARIABLES = next(found for found in vars(os.environ).values() if type(found) is dict)
@@ -70,42 +72,49 @@ class Reads:
                     raise NotNativeError(reason, _place_of(function))
 
 
-class _Class(NamedTuple):
-    members: Any  # its live dictionary
-    size: int
-    bases: tuple[type, ...]
-    # Each traced method's name, the member by that name, its function and that one's code.
-    methods: dict[str, tuple[Any, Any, types.CodeType]]
+class _Method(NamedTuple):
+    members: Any  # its class's live dictionary
+    name: str
+    member: Any
+    function: Any
+    code: types.CodeType
 
 
 class Watched:
     """The classes and the environment that the graphs of one step's code were traced with."""
 
     def __init__(self) -> None:
-        self._classes: dict[type, _Class] = {}
-        self._environment: dict[Any, Any] | None = None
+        self._classes: set[type] = set()
+        self._methods: dict[tuple[type, str], _Method] = {}
+        # Other threads read this while a trace adds to it, so it is replaced as a whole.
+        self._seen: tuple[Any, ...] = [], [], [], [], [], None
 
     def add(self, reads: Reads, codes: Collection[types.CodeType]) -> None:
-        classes = dict(self._classes)  # Other threads may be going through the old one.
-        for cls in reads.classes:
-            methods = dict(classes[cls].methods) if cls in classes else {}
+        for cls in filter(_may_be_changed, reads.classes):
+            self._classes.add(cls)
             for name, member in list(vars(cls).items()):
                 for function in _functions_in(member):
-                    if function.__code__ in codes:
-                        methods[name] = member, function, function.__code__
-            classes[cls] = _Class(vars(cls), len(vars(cls)), cls.__mro__, methods)
-        self._classes = classes
-        if reads.reads_environment:
-            self._environment = dict(_VARIABLES)
+                    if (code := function.__code__) in codes:
+                        self._methods[cls, name] = _Method(vars(cls), name, member, function, code)
+        classes = list(self._classes)
+        members, bases = [*map(vars, classes)], [*map(_BASES, classes)]
+        variables = dict(_VARIABLES) if reads.reads_environment else self._seen[-1]
+        methods = [*self._methods.values()]
+        self._seen = members, [*map(len, members)], classes, bases, methods, variables
 
     def have_changed(self) -> bool:
-        for cls, (members, size, bases, methods) in self._classes.items():
-            if len(members) != size or cls.__mro__ is not bases:
+        members, sizes, classes, bases, methods, variables = self._seen
+        if [*map(len, members)] != sizes or [*map(_BASES, classes)] != bases:
+            return True
+        for found, name, member, function, code in methods:
+            if found.get(name) is not member or function.__code__ is not code:
                 return True
-            for name, (member, function, code) in methods.items():
-                if members.get(name) is not member or function.__code__ is not code:
-                    return True
-        return self._environment is not None and self._environment != _VARIABLES
+        return variables is not None and variables != _VARIABLES
+
+
+def _may_be_changed(cls: type) -> bool:
+    """Nobody adds methods to the machinery that a trace passes through."""
+    return not cls.__module__.startswith(("torch._", "torch_cudnnrnn._scan", "abc"))
 
 
 def _functions_in(member: Any) -> Sequence[Any]:

@@ -39,6 +39,8 @@ class Node:
         found = flattened((self.args, tuple(self.kwargs.values())))
         self.inputs = tuple(dict.fromkeys(item for item in found if isinstance(item, Node)))
         self._has_sizes = any(isinstance(item, Size) for item in found)
+        nested = sum(type(item) is Node for item in found) - sum(type(a) is Node for a in self.args)
+        self._is_flat = not nested and not self._has_sizes
         # Whether its value may differ from one step to the next.
         self.varying: bool = varying or is_impure(op) or any(n.varying for n in self.inputs)
         self.shape: Any = None if like is None else tuple(like.shape if shape is None else shape)
@@ -73,6 +75,9 @@ class Node:
         )
 
     def call(self, value_of: Callable[["Node"], Any], sizes: Sizes = ()) -> Any:
+        if self._is_flat:
+            args = [value_of(arg) if type(arg) is Node else arg for arg in self.args]
+            return self.op(*args, **self.kwargs)
         args = map_nodes(self.args, value_of)
         kwargs = {key: map_nodes(value, value_of) for key, value in self.kwargs.items()}
         if self._has_sizes:

@@ -61,6 +61,7 @@ class Operator:
     keeps_zeros: bool = False  # a first argument of zeros gives zeros, even beside NaN
     cheap: Bits | None = None  # computing it again costs less than keeping it
     many_steps: bool = True
+    takes_streams: bool = False  # it serves many steps as it is, with time in front of what varies
     fixed_for_many_steps: tuple[int, ...] = ()  # its vmap rule is wrong if these vary
 
 
@@ -288,7 +289,7 @@ OPERATORS: dict[str, Operator] = {
         Operator(decomposes=True, many_steps=False),
     ),
     # Torch runs these, for many steps at once.
-    "embedding": Operator(fixed_for_many_steps=(0,)),
+    "embedding": Operator(takes_streams=True, fixed_for_many_steps=(0,)),
     **_rows(
         "index gather scatter scatter_add index_add topk sort cumprod convolution "
         "max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d reflection_pad1d reflection_pad2d "

@@ -71,9 +71,8 @@ class BackwardPass:
             elif i in grads:
                 states[node] = grads[i]
             else:
-                states[node] = torch.zeros(
-                    resolved(node.shape, sizes), dtype=node.dtype, device=node.device
-                )
+                shape = resolved(node.shape, sizes) if sizes else node.shape
+                states[node] = torch.zeros(shape, dtype=node.dtype, device=node.device)
         self.staged.run(values, states, steps, not reverse, sizes)
         found = {i: states[self._cotangents[i]] for i in self._starts}
         for (i, node), copied in zip(self._wanted.items(), self._copied, strict=True):

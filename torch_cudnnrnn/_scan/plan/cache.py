@@ -4,6 +4,7 @@ Calls that differ only in the lengths of their dimensions form a family. Its fir
 for exactly its shapes. Once a dimension has changed, the family gets plans in which it is a symbol.
 """
 
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ _MOST_SHAPES, _MOST_FAMILIES, _MOST_GENERAL_PLANS, _MOST_FITS = 256, 64, 8, 4
 _MOST_TRIES = 3
 # A plan costs about as much as this many steps of the loop.
 _PRICE, _FREE_PLANS = 300, 16
+_DTYPE_AND_DEVICE = operator.attrgetter("dtype", "device")
 Dims = tuple[int, ...]  # those of every input at one step, end to end
 
 
@@ -170,7 +172,7 @@ class _Plans:
         steps = shapes[first_x][0]
         for i in range(first_x, first_x + setting.x_count):
             shapes[i] = shapes[i][1:]
-        kind = (setting[1:], request.needs, request.target, *[(t.dtype, t.device) for t in inputs])
+        kind = (setting[1:], request.needs, request.target, *map(_DTYPE_AND_DEVICE, inputs))
         if (planned := self._by_shapes.get((kind, self._numbers_read(inputs), *shapes))) is None:
             with planning:
                 planned = self._make(request, kind, shapes, None if insist else steps)
@@ -243,6 +245,7 @@ def plan_for(setting: Setting, inputs: Tensors, insist: bool) -> Planned:
     """Raises NotNativeError if there is none. With `insist`, cost is never the reason."""
     if (plans := _plans.get(setting.step)) is None:
         plans = _plans.setdefault(setting.step, _Plans())
-    grad = torch.is_grad_enabled()
-    needs = tuple([grad and tensor.requires_grad for tensor in inputs])
-    return plans.find(_Request(setting, inputs, needs, target_for(inputs[0].device)), insist)
+    needs = (False,) * len(inputs)
+    if torch.is_grad_enabled():
+        needs = tuple([tensor.requires_grad for tensor in inputs])
+    return plans.find(_Request(setting, inputs, needs, target_for(inputs[0])), insist)

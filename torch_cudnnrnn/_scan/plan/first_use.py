@@ -73,7 +73,10 @@ def check_before_use(
                 f"its plan failed the first-use check, since {verdict.mismatch}"
             )
     if plan.fault:
+        plan.passed.clear()
         raise plan.fault.anew()
+    if not plan.checks_left[given]:
+        plan.passed.add(given)
 
 
 def _knows_init(setting: Setting, inputs: Tensors, step: FlatStep) -> bool:

@@ -36,6 +36,7 @@ class Plan:
         self._backward = defaultdict(list)
         # The first-use check keeps these: its tries by the gradients given, and what it found.
         self.checks_left: dict[Given, int] = {}
+        self.passed: set[Given] = set()
         self.fault: NotNativeError | None = None
         self.batch_is_confirmed = False
         # Backward is planned now, while the step can still turn out not to be native.

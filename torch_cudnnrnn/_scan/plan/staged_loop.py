@@ -57,6 +57,12 @@ class StagedLoop:
         self._weight_bytes = sum(map(_own_bytes, {*fixed, *self._totals}))
         self._noise_bytes = _bytes(loop.draws)
         self._has_random_operators = any(node.is_random for node in in_torch)
+        self._latest: tuple[Sizes | None, tuple[int, int]] = None, (0, 0)
+
+    def _lengths_at(self, sizes: Sizes) -> tuple[int, int]:
+        if (latest := self._latest)[0] != sizes:
+            latest = self._latest = sizes, self._lengths(sizes)
+        return latest[1]
 
     def _lengths(self, sizes: Sizes) -> tuple[int, int]:
         """The steps in a block, and those for which noise is drawn at once.
@@ -83,9 +89,10 @@ class StagedLoop:
     ) -> None:
         """Adds the streams and results to `values`, and replaces the `states` by the last ones."""
         evaluate(self.stages.once, values, sizes)
-        block, drawn = self._lengths(sizes)
+        block, drawn = self._lengths_at(sizes)
         if steps <= block:
-            values |= self._draw(steps, sizes)
+            if self.loop.draws:
+                values |= self._draw(steps, sizes)
             self._run_block(values, states, steps, reverse, sizes)
         else:
             streams = [node for node in self._streams if node not in unwanted]

@@ -10,7 +10,7 @@ from ..call import ScanCall
 from ..capture.explicit import ExplicitStep, Operands
 from ..errors import NotNativeError
 from ..python_loop import Flattened, owner_of
-from ..trees import FlatStep, leaves, rebuild
+from ..trees import FlatStep, Tensors, rebuild
 from .flat_scan import Source, flat_scan
 
 _LACKING = private.lacking_for_dynamo()
@@ -34,31 +34,37 @@ def _unchanged(fetchers: Sequence[Callable[[Any], Any]], step: Any) -> Callable[
 
 
 class UsersStep(Source):
-    def __init__(self, call: ScanCall) -> None:
-        self._call, self.owner = call, owner_of(call.step)
-        self._flattened = self.real_step = Flattened(call.step, call.init, call.xs)
+    def __init__(self, call: ScanCall, steps: int) -> None:
+        self._call, self._steps, self.owner = call, steps, owner_of(call.step)
+        self._y: Any = None
+        self._in_loop: Flattened | None = None
 
     @property
     def y(self) -> Any:
         """Something with the structure of the step's output."""
-        return self._flattened.y
+        return self._in_loop.y if self._in_loop else self._y
+
+    def real_step(self) -> FlatStep | None:
+        return Flattened(*self._call[:3])
 
     def capture(self, insist: bool) -> tuple[ExplicitStep, Operands]:
         if _LACKING:
             raise NotNativeError(f"this torch lacks {_LACKING}")
-        graph, operands, self._flattened.y = capture(*self._call[:3], insist)
+        graph, operands, self._y = capture(*self._call[:3], self._steps, insist)
         if graph.read_in_backward and torch.is_grad_enabled():
             self.before_backward = _unchanged(graph.read_in_backward, self._call.step)
         return graph, operands
 
     def step_for_loop(self, problem: NotNativeError) -> FlatStep:
-        self._flattened = Flattened(*self._call[:3])  # the check's steps must leave no trace
-        return self._flattened
+        self._in_loop = Flattened(*self._call[:3])
+        return self._in_loop
 
 
-@torch.compiler.disable
-def eager_scan(call: ScanCall) -> Any:
-    """Returns the leaves of the final state, and the outputs."""
-    source, states = UsersStep(call), leaves("init", call.init)
-    results = flat_scan(source, states, leaves("xs", call.xs), *call[3:])
+def _eager_scan(call: ScanCall, states: Tensors, xs: Tensors) -> Any:
+    source = UsersStep(call, xs[0].shape[0])
+    results = flat_scan(source, states, xs, *call[3:])
     return results[: len(states)], rebuild(source.y, iter(results[len(states) :]))
+
+
+# Given the leaves of init and xs, it returns those of the final state, and the outputs.
+eager_scan = private.outside_dynamo(_eager_scan)

@@ -1,7 +1,5 @@
 """The one place that runs a scan on a plan if it can, and otherwise as the Python loop."""
 
-import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +30,6 @@ _PLAIN = frozenset([Tensor, torch.nn.Parameter])
 class Source:
     """Where a step comes from. This one has an explicit step at hand."""
 
-    real_step: FlatStep | None = None  # the user's own, where the explicit one is a trace of it
     before_backward: Callable[[], None] | None = None  # It raises if the trace no longer holds.
     is_ours = False  # our own steps are few, so a new plan is always worth its cost
 
@@ -41,6 +38,10 @@ class Source:
 
     def capture(self, insist: bool) -> tuple[ExplicitStep, Operands]:
         return self._captured
+
+    def real_step(self) -> FlatStep | None:
+        """Gives the user's own step, where the explicit one is a trace of it."""
+        return None
 
     def step_for_loop(self, problem: NotNativeError) -> FlatStep:
         step, operands = self._captured
@@ -70,8 +71,9 @@ def prepare(
         raise NotNativeError(f"{watcher} must see each operation", quiet=True)
     if not states:
         raise NotNativeError("it has no state")
-    if any(state.shape[:1] == (0,) for state in states):
-        raise NotNativeError("the batch is empty", quiet=True)
+    for state in states:
+        if not state.numel() and not state.shape[0]:
+            raise NotNativeError("the batch is empty", quiet=True)
     step, (tensors, numbers) = source.capture(insist)
     if not _PLAIN.issuperset(map(type, tensors)):
         raise NotNativeError("a tensor subclass must see each operation", quiet=True)
@@ -81,12 +83,14 @@ def prepare(
     check_not_freed(inputs)
     setting = Setting(step, numbers, masks, autocast_of(states[0]), len(states), len(xs))
     planned = plan_for(setting, inputs, insist or source.is_ours)
-    check_before_use(planned, setting, inputs, reverse, planned.plan.flowing, source.real_step)
-    if any(masks) and not source.is_ours and not planned.plan.batch_is_confirmed:
-        _confirm_batch(setting, inputs)
-        planned.plan.batch_is_confirmed = True
-    warn = functools.partial(warn_once, step)
-    return Job(planned, setting, reverse, warn, source.before_backward), inputs
+    plan = planned.plan
+    if plan.flowing not in plan.passed:
+        check_before_use(planned, setting, inputs, reverse, plan.flowing, source.real_step())
+    if not plan.batch_is_confirmed:
+        if any(masks) and not source.is_ours:
+            _confirm_batch(setting, inputs)
+        plan.batch_is_confirmed = True
+    return Job(planned, setting, reverse, source.before_backward), inputs
 
 
 def _following(step: FlatStep, states: Tensors, masks: Masks) -> FlatStep:
@@ -138,15 +142,15 @@ def flat_scan(
     masks = Masks(lengths is not None, resets is not None)
     xs = with_masks(states, xs, lengths, resets, reverse)
     try:
-        with listening(None) if is_listening() else contextlib.nullcontext():
+        if not is_listening():
+            return run_planned(*prepare(source, states, xs, masks, reverse, strict))
+        with listening(None):
             job, inputs = prepare(source, states, xs, masks, reverse, strict)
         results = run_planned(job, inputs)
-        if is_listening():
-            note(describe_plan(job.planned))
+        note(describe_plan(job.planned))
         return results
     except NotNativeError as raised:
-        # Its traceback would hold every frame's tensors in a cycle.
-        problem = raised.with_traceback(None)
+        problem = raised.anew()
     step = source.step_for_loop(problem)
     if strict and not problem.quiet:
         if problem.uncertain:  # The step's own error says more, if it has one.

@@ -1,5 +1,6 @@
 """Runs a plan, and ties it to autograd."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,9 @@ from ..plan.cache import Planned
 from ..plan.first_use import check_before_use
 from ..plan.setting import Setting
 from ..trees import Tensors
+from .reporting import warn_once
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class Job(NamedTuple):
@@ -25,24 +29,27 @@ class Job(NamedTuple):
     planned: Planned
     setting: Setting
     reverse: bool
-    warn: Callable[[NotNativeError], None]
     before_backward: Callable[[], None] | None
 
 
 def run_planned(job: Job, inputs: Tensors) -> list[Tensor]:
     """Returns the final states, then the outputs."""
-    plan, sizes = job.planned
+    if not private.any_autocast():
+        return _run(job, inputs)
     with private.no_autocast():
-        if plan.flowing:
-            results = list(_Scan.apply(job, *map(_safe_to_keep, inputs)))
-        elif torch.is_grad_enabled():
-            with torch.no_grad():
-                results = plan.forward.run(inputs, job.reverse, sizes, keep=False)[0]
-        else:
-            results = plan.forward.run(inputs, job.reverse, sizes, keep=False)[0]
-    for i, dtype in enumerate(plan.forward.recording.final_dtypes if job.setting.autocast else ()):
-        results[i] = results[i].to(dtype)
-    return results
+        results = _run(job, inputs)
+    dtypes = job.planned.plan.forward.recording.final_dtypes
+    return [*map(Tensor.to, results, dtypes), *results[len(dtypes) :]]
+
+
+def _run(job: Job, inputs: Tensors) -> list[Tensor]:
+    plan, sizes = job.planned
+    if plan.flowing:
+        return list(_apply(job, *map(_safe_to_keep, inputs)))
+    if not torch.is_grad_enabled():
+        return plan.forward.run(inputs, job.reverse, sizes, keep=False)[0]
+    with torch.no_grad():
+        return plan.forward.run(inputs, job.reverse, sizes, keep=False)[0]
 
 
 def _safe_to_keep(tensor: Tensor) -> Tensor:
@@ -59,7 +66,10 @@ class _Scan(torch.autograd.Function):
         results, reserve = plan.forward.run(inputs, job.reverse, sizes, keep=True)
         ctx.job = job
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*[r for i, r in enumerate(results) if i not in plan.flowing])
+        if len(plan.flowing) < len(results):
+            ctx.mark_non_differentiable(
+                *[r for i, r in enumerate(results) if i not in plan.flowing]
+            )
         # Autograd refuses to save what inference mode made, which the loop may never have saved.
         ctx.save_for_backward(*[t.clone() if t.is_inference() else t for t in inputs], *reserve)
         return tuple(results)
@@ -74,22 +84,27 @@ class _Scan(torch.autograd.Function):
         return None, *[found.get(i) if need else None for i, need in enumerate(needs)]
 
 
+# Function.apply only adds support for torch.func, under which a step takes the loop.
+_apply = super(torch.autograd.Function, _Scan).apply  # type: ignore[misc]
+
+
 @private.outside_dynamo
 def _gradients(
     job: Job, inputs: Tensors, reserve: Tensors, needs: Sequence[bool], grads: dict[int, Tensor]
 ) -> dict[int, Tensor]:
-    (plan, sizes), setting, reverse, warn, before_backward = job
+    (plan, sizes), setting, reverse, before_backward = job
     if before_backward:
         before_backward()
     check_not_freed(inputs)
     if not torch.is_grad_enabled() and _are_plain([*grads.values()]):
         try:
-            with private.no_autocast():
+            with private.no_autocast() if private.any_autocast() else _AS_IT_IS:
                 # Each set of results with gradients has a backward pass of its own.
-                check_before_use(job.planned, setting, inputs, reverse, frozenset(grads))
+                if (given := frozenset(grads)) not in plan.passed:
+                    check_before_use(job.planned, setting, inputs, reverse, given)
                 return plan.gradients(inputs, reserve, grads, reverse, sizes)
         except NotNativeError as problem:
-            warn(problem)
+            warn_once(setting.step, problem)
     return _by_the_loop(job, inputs, reserve[: len(plan.forward.random)], needs, grads)
 
 

@@ -1,6 +1,6 @@
 """The target for each kind of device."""
 
-import torch
+from torch import Tensor
 
 from .cpu.interpreted_loop import InterpretedLoop
 from .in_torch import TorchLoop
@@ -9,5 +9,5 @@ from .target import InnerLoop
 TARGETS: dict[str, type[InnerLoop]] = {"cpu": InterpretedLoop}
 
 
-def target_for(device: torch.device) -> type[InnerLoop]:
-    return TARGETS.get(device.type, TorchLoop)
+def target_for(tensor: Tensor) -> type[InnerLoop]:
+    return TARGETS.get("cpu" if tensor.is_cpu else tensor.device.type, TorchLoop)

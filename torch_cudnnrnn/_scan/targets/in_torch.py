@@ -44,6 +44,7 @@ class _Segment:
 
     def __init__(self, nodes: Sequence[Node], wanted: Collection[Node], mapped: bool) -> None:
         self._nodes, self._mapped = nodes, mapped
+        self._takes_streams = all(node.row.takes_streams for node in nodes)
         self._wanted = [node for node in nodes if node in wanted]
         self._streams = [node for node in inputs_of(nodes) if node.varying]
         last_user = {used: node for node in nodes for used in node.inputs}
@@ -64,7 +65,9 @@ class _Segment:
         streams = [values[node] for node in self._streams]
         step = functools.partial(self._one_step, values, sizes)
         found: Any = None
-        if self._mapped and steps > 1:
+        if self._mapped and self._takes_streams:
+            found = step(*streams)
+        elif self._mapped and steps > 1:
             # Some rules refuse some arguments. A true error comes again below.
             with contextlib.suppress(RuntimeError):
                 found = torch.vmap(step)(*streams)

@@ -11,7 +11,13 @@ struct sum {
   static constexpr double kIdentity = 0;
   template <class V> static RNN_INLINE V join(V a, V b) { return a + b; }
 };
-struct dot : sum {};  // of the products of two inputs
+// These two add up a term of two inputs.
+struct dot : sum {
+  template <class V> static RNN_INLINE V term(V a, V b) { return a * b; }
+};
+struct distance : sum {
+  template <class V> static RNN_INLINE V term(V a, V b) { return (a - b) * (a - b); }
+};
 struct prod {
   static constexpr double kIdentity = 1;
   template <class V> static RNN_INLINE V join(V a, V b) { return a * b; }
@@ -85,7 +91,11 @@ class Folder {
       Lines lines = Lines::at(nest, data, outer);
       double folded = resumes ? *lines.result : Fold::kIdentity;
       for (int64_t left = nest.depth.size; left--; lines.advance(nest.depth)) {
-        folded = Fold::join(folded, kInputs == 2 ? double(*lines.a) * *lines.b : double(*lines.a));
+        if constexpr (kInputs == 2) {
+          folded = Fold::join(folded, Fold::term(double(*lines.a), double(*lines.b)));
+        } else {
+          folded = Fold::join(folded, double(*lines.a));
+        }
       }
       *lines.result = folded;
     }
@@ -113,7 +123,7 @@ class Folder {
     template <class Extent>
     RNN_INLINE V term(int64_t i, Extent extent) const {
       if constexpr (kInputs == 2) {
-        return read<kRepeated & 1>(a, i, extent) * read<(kRepeated >> 1)>(b, i, extent);
+        return Fold::term(read<kRepeated & 1>(a, i, extent), read<(kRepeated >> 1)>(b, i, extent));
       } else {
         return read<kRepeated & 1>(a, i, extent);
       }

@@ -1,4 +1,4 @@
-"""Joins two elementwise instructions where the interpreter has one function for both."""
+"""Joins two instructions where the interpreter has one function for both."""
 
 from collections import Counter
 
@@ -24,6 +24,10 @@ def fused(program: Program) -> Program:
     writers = sole_writers(program)
 
     def joined(instruction: Instruction) -> Instruction:
+        if instruction.operation == "dot" and len(set(instruction.inputs)) == 1:
+            writer = writers.get(instruction.inputs[0])
+            if writer and writer.operation == "sub":
+                return instruction._replace(operation="distance", inputs=writer.inputs)
         inner, both = _JOINED.get(instruction.operation, ("", ""))
         for first, second in (instruction.inputs, instruction.inputs[::-1]) if inner else ():
             if (writer := writers.get(first)) and writer.operation == inner:

@@ -29,7 +29,7 @@ _MOST_WEIGHTS = 1 << 21
 _MOST_SIZES_KEPT = 16
 _READ = (Role.FIXED, Role.STREAM, Role.STATE)
 _WRITTEN = (Role.RESULT, Role.RESERVE, Role.ROW_TOTAL, Role.TOTAL, Role.STATE)
-_run_program = ops.run_program.default
+_run_program = ops.run_program.default.op
 
 
 def _for_interpreter(program: Program, real: torch.dtype) -> tuple[Program, bool]:
