@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from torch_cudnnrnn._core import private
+from torch_cudnnrnn._core.threads import on_new_thread
 
 _TRAIN_WITHOUT_THEM = """
 import torch
@@ -61,6 +62,7 @@ def test_all_are_present():
     assert private.lacking_for_dynamo() == ""
 
 
+@pytest.mark.slow
 def test_scan_loops_without_one_of_its_own():
     program = """
 import pytest, torch, torch._dynamo
@@ -148,6 +150,41 @@ def test_math_on_symbols_ties_no_graph_to_a_float():
     assert not hasattr(torch, "_sym_exp")
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_what_dynamo_shows_and_is_kept_from_while_a_step_is_traced():
+    rate, seen, before = [0.5], [], torch.random.set_rng_state
+    scaled = torch.compiler.allow_in_graph(lambda x: x * rate[0])
+    with (
+        private.leaving_the_process_alone(),
+        private.tracing_all_python(seen.append, lambda function: function is scaled),
+    ):
+        state = torch.get_rng_state()
+        torch.rand(1)
+        torch.random.set_rng_state(state)
+        assert not torch.get_rng_state().equal(state)
+        on_new_thread(lambda: torch.random.set_rng_state(state))
+        assert torch.get_rng_state().equal(state)
+        torch.compile(lambda x: scaled(x), backend="eager", fullgraph=True)(torch.ones(1))
+    assert any(value is rate for value in seen)
+    assert torch.random.set_rng_state is before
+    assert private.is_marked_constant(torch.compiler.assume_constant_result(lambda: 1))
+    assert not private.is_marked_constant(scaled)
+
+
+def test_whose_gradient_a_node_is():
+    class Own(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1
+
+    x = torch.ones(1, requires_grad=True)
+    names = [private.untraced_python_gradient(y.grad_fn) for y in (Own.apply(x), x.sin())]
+    assert names == ["Own", ""]
+    with pytest.raises(RuntimeError, match="so"):
+        private.assert_in_graph(x.sum() < 0, "not so")
+
+
+@pytest.mark.slow
 def test_training_works_without_them():
     subprocess.run([sys.executable, "-c", _TRAIN_WITHOUT_THEM], check=True)
 

@@ -28,7 +28,9 @@ def sweep():
     return operator_sweep
 
 
-@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize(
+    "part", [0, *[pytest.param(part, marks=pytest.mark.slow) for part in range(1, PARTS)]]
+)
 def test_a_slice_of_torchs_samples(part):
     torch.set_default_dtype(torch.float32)
     choice, outcomes = random.Random(part), []

@@ -79,5 +79,6 @@ assert log_prob(w).isfinite().all()
 """
 
 
+@pytest.mark.slow
 def test_distributions_still_validate_and_a_forked_child_can_run_backward():
     subprocess.run([sys.executable, "-c", _IN_A_NEW_PROCESS], check=True)

@@ -34,7 +34,10 @@ def draw_options(seed, steps, batch):
 
 
 @fewer(3)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 2e-3)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [(torch.float64, 1e-9), pytest.param(torch.float32, 2e-3, marks=pytest.mark.slow)],
+)
 @given(SEEDS, PROGRAMS, st.integers(1, 5), st.sampled_from([1, 2, 3, 4, 9, 17, 40]), DIVISIONS)
 def test_values_and_gradients_on_every_instruction_set(
     dtype, tolerance, seed, moves, steps, batch, division
@@ -71,6 +74,7 @@ def test_integers_half_precision_and_noise(seed, moves, steps, batch, order):
     check(step, init, [*xs, *found[1][1]], learned, scan=lambda *_, **__: found, **options)
 
 
+@pytest.mark.slow
 @fewer(6)
 @given(SEEDS, PROGRAMS, st.integers(1, 3))
 def test_gradcheck(seed, moves, batch):

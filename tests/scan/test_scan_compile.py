@@ -49,7 +49,12 @@ def inputs(steps, batch, masked):
 
 
 @pytest.mark.parametrize(
-    ("backend", "masked"), [("inductor", True), ("aot_eager", False), ("eager", False)]
+    ("backend", "masked"),
+    [
+        pytest.param("inductor", True, marks=pytest.mark.slow),
+        ("aot_eager", False),
+        ("eager", False),
+    ],
 )
 def test_one_graph_for_all_lengths_and_batches(backend, masked):
     ours, theirs = Model(native, masked), Model(loop, masked)
@@ -114,6 +119,7 @@ def test_autocast():
     torch.testing.assert_close(*[outcome(r, list(cell.parameters())) for r in (found, run(xs))])
 
 
+@pytest.mark.slow
 def test_a_first_use_that_is_compiled():
     program = """
 import torch, torch_cudnnrnn as cr
@@ -241,6 +247,7 @@ def test_export_keeps_the_length_free_and_holds_nothing_of_ours(strict, masked):
 
 
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.slow
 def test_onnx(masked):
     onnxruntime = pytest.importorskip("onnxruntime")
     torch.set_default_dtype(torch.float32)
