@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import tempfile
@@ -7,7 +8,7 @@ import warnings
 import pytest
 import stand_in
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 from torch_cudnnrnn._core.native import ops
 
@@ -34,6 +35,17 @@ def pytest_configure(config):
     cache = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="inductor-")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A property test takes seconds, so it is slow on all but the best instruction set."""
+    for item in items:
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        named = [parameters.get(fixture) for fixture in ("isa", "device_per_isa")]
+        if is_hypothesis_test(item.obj) and any(name in INSTRUCTION_SETS[1:] for name in named):
+            item.add_marker(pytest.mark.slow)
+    gc.freeze()  # Each full collection would go through all of torch again.
 
 
 @contextlib.contextmanager

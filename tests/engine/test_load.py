@@ -191,6 +191,7 @@ for rows, grad in (2**22, False), (2**16, True), (2**17, False):
 
 
 @linux_only
+@pytest.mark.slow
 def test_allocation_failures_under_a_memory_cap():
     subprocess.run([sys.executable, "-c", _UNDER_A_CAP], check=True, timeout=120)
 
@@ -254,5 +255,6 @@ os._exit(0)  # as multiprocessing does: torch's exit handlers hang in a child
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_runs_what_needs_torchs_threads():
     subprocess.run([sys.executable, "-c", _AFTER_A_FORK], check=True, timeout=180)

@@ -181,6 +181,7 @@ def run(*words, cwd=None):
     return subprocess.run(command, capture_output=True, text=True, cwd=cwd)
 
 
+@pytest.mark.slow
 def test_run_starts_a_script_or_a_module(tmp_path):
     (tmp_path / "train.py").write_text(_PROGRAM)
     (tmp_path / "neighbour.py").touch()

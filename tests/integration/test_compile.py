@@ -36,6 +36,7 @@ each_sample = pytest.mark.parametrize("case", SAMPLES.values(), ids=SAMPLES)
 
 
 @each_sample
+@pytest.mark.slow
 def test_one_dynamic_graph_serves_all_sizes_and_lengths(device, case):
     model, counter = Model(case.layer(device=device)), CompileCounterWithBackend("inductor")
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)

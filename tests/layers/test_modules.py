@@ -110,6 +110,7 @@ def test_complex_dtypes_run_on_the_reference():
     assert_same(ours(x), theirs(x))
 
 
+@pytest.mark.slow
 def test_main_reports_the_configuration_and_the_forced_instruction_set(monkeypatch):
     monkeypatch.setenv("TORCH_CUDNNRNN_ISA", "portable")
     report = subprocess.check_output([sys.executable, "-m", "torch_cudnnrnn"], text=True)

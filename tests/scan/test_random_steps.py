@@ -54,6 +54,7 @@ def test_values_and_gradients_on_every_instruction_set(
         ops.cpu_targets(before)
 
 
+@pytest.mark.slow
 @fewer(6)
 @given(SEEDS, PROGRAMS, st.integers(1, 5), st.integers(1, 4))
 def test_staged_in_torch(seed, moves, steps, batch):
