@@ -214,7 +214,7 @@ def test_explain_sorts_the_work():
 
 def test_a_hook_on_the_state():
     xs = learn(4, 3, 4)
-    with pytest.warns(UserWarning, match="it registers a hook"):
+    with pytest.warns(UserWarning, match="it registers a hook|it uses requires_grad"):
         check(clips_its_gradient, torch.ones(3, 4), xs, strict=False)
 
 

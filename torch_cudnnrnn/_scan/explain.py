@@ -10,7 +10,8 @@ from .program.printer import program_text
 from .python_loop import Flattened
 from .runtime.description import describe_loop, describe_plan
 from .runtime.eager import UsersStep
-from .runtime.flat_scan import prepare, with_all_obstacles
+from .runtime.flat_scan import prepare
+from .runtime.watching import with_all_obstacles
 from .trees import leaves
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.private import compiling, transforms_active
+from .._core.private import compiling, dispatch_modes, transforms_active
 from .trees import FlatStep, Tensors
 
 
@@ -50,6 +50,8 @@ def check_shapes(
 
 def check_lengths(lengths: Tensor, steps: int) -> None:
     if compiling() or transforms_active() or lengths.is_meta:
+        return
+    if type(lengths) is not Tensor and dispatch_modes():  # torch 2.11's back ends show only so
         return
     wrong = (lengths < 0) | (lengths.double() > steps) | (lengths != lengths.long())
     if wrong.any():

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._core import private
@@ -11,20 +10,24 @@ from ..._core.kept_inputs import check_not_freed
 from ..._core.listening import is_listening, listening, note
 from ..capture.explicit import ExplicitStep, Operands
 from ..errors import NotNativeError
-from ..graph.trial_noise import TrialNoise
 from ..masks import Masks, masked, with_masks
-from ..observe.batch import following_the_batch
 from ..observe.obstacles import Obstacles
 from ..plan.cache import plan_for
 from ..plan.first_use import check_before_use
 from ..plan.setting import Setting, autocast_of
-from ..python_loop import run_loop, starting_from
+from ..python_loop import run_loop
 from ..trees import FlatStep, Tensors
 from .description import describe_loop, describe_plan
 from .planned import Job, run_planned
 from .reporting import is_news, refusal, warn_once
-
-_PLAIN = frozenset([Tensor, torch.nn.Parameter])
+from .watching import (
+    PLAIN,
+    confirm_batch,
+    may_be_watched,
+    under_masks,
+    watcher_of,
+    with_all_obstacles,
+)
 
 
 class Source:
@@ -48,26 +51,13 @@ class Source:
         return step.bind(*operands)
 
 
-def _watcher(tensors: Tensors) -> str:
-    """Names what must see the real loop: anything but autocast and reverse-mode autograd."""
-    if not _PLAIN.issuperset(map(type, tensors)):
-        return "a tensor subclass"
-    if private.dispatch_modes() or private.is_tracing():
-        return "a dispatch mode or a tracer"
-    if private.has_function_mode():
-        return "a function mode"
-    if private.transforms_active() or private.dual_level_is_open():
-        return "torch.func or forward mode"
-    return "a global module hook" if private.any_global_hook() else ""  # Dynamo has no guard for it
-
-
 def prepare(
     source: Source, states: Tensors, xs: Tensors, masks: Masks, reverse: bool, insist: bool
 ) -> tuple[Job, list[Tensor]]:
     """Returns a job whose plan has been checked, and its inputs. Or it raises NotNativeError."""
     if lacking := private.lacking_for_plans():
         raise NotNativeError(f"this torch lacks {lacking}")
-    if watcher := _watcher([*states, *xs]):
+    if watcher := watcher_of([*states, *xs]):
         raise NotNativeError(f"{watcher} must see each operation", quiet=True)
     if not states:
         raise NotNativeError("it has no state")
@@ -75,7 +65,7 @@ def prepare(
         if not state.numel() and not state.shape[0]:
             raise NotNativeError("the batch is empty", quiet=True)
     step, (tensors, numbers) = source.capture(insist)
-    if not _PLAIN.issuperset(map(type, tensors)):
+    if not PLAIN.issuperset(map(type, tensors)):
         raise NotNativeError("a tensor subclass must see each operation", quiet=True)
     if step.obstacle:
         raise step.obstacle.anew()
@@ -88,45 +78,9 @@ def prepare(
         check_before_use(planned, setting, inputs, reverse, plan.flowing, source.real_step())
     if not plan.batch_is_confirmed:
         if any(masks) and not source.is_ours:
-            _confirm_batch(setting, inputs)
+            confirm_batch(setting, inputs)
         plan.batch_is_confirmed = True
     return Job(planned, setting, reverse, source.before_backward), inputs
-
-
-def _following(step: FlatStep, states: Tensors, masks: Masks) -> FlatStep:
-    if not any(masks) or not states or private.lacking_for_plans() or _watcher(states):
-        return step
-    return following_the_batch(step, len(states[0]), "lengths" if masks.padded else "resets")
-
-
-def _confirm_batch(setting: Setting, inputs: Tensors) -> None:
-    states, xs, fixed = setting.parts(inputs)
-    step = _following(setting.step.bind(fixed, setting.numbers), states, setting.masks)
-    with torch.no_grad(), TrialNoise():
-        setting.loop([*states, *[x[:1] for x in xs], *fixed], False, step)
-
-
-def _none_is_empty(lengths: Tensor) -> bool:
-    return not lengths.is_meta and bool(lengths.all())
-
-
-def _may_be_watched() -> bool:
-    """Under a mode torch may save other tensors, and a checkpoint needs the same ones twice."""
-    if private.lacking_for_plans():
-        return False
-    return not private.has_saved_tensor_hooks() and not private.in_backward_pass()
-
-
-def with_all_obstacles(
-    problem: NotNativeError, step: FlatStep, states: Tensors, xs: Tensors, masks: Masks
-) -> NotNativeError:
-    """Tries one step, which may raise an error of its own."""
-    if problem.quiet or private.lacking_for_plans():
-        return problem
-    obstacles = Obstacles(step, trial=True)
-    with torch.no_grad(), listening(None):
-        run_loop(masked(obstacles, masks), states, [x[:1] for x in xs], False)
-    return obstacles.beside(problem)
 
 
 def flat_scan(
@@ -156,17 +110,9 @@ def flat_scan(
         if problem.uncertain:  # The step's own error says more, if it has one.
             run_loop(masked(step, masks), states, xs, reverse)
         raise refusal(with_all_obstacles(problem, step, states, xs, masks))
-    if not source.is_ours:
-        step = _following(step, states, masks)
-        if (
-            masks.padded
-            and not masks.resets
-            and not _watcher([lengths])
-            and _none_is_empty(lengths)
-        ):
-            step = starting_from(states, step)
+    step = step if source.is_ours else under_masks(step, states, masks, lengths)
     is_told = not problem.quiet and (is_listening() or is_news(source.owner, problem))
-    obstacles = Obstacles(step, trial=False) if is_told and _may_be_watched() else None
+    obstacles = Obstacles(step, trial=False) if is_told and may_be_watched() else None
     results = run_loop(masked(obstacles or step, masks), states, xs, reverse)
     in_full = obstacles.beside(problem) if obstacles else problem
     note(describe_loop(in_full))

@@ -1,0 +1,71 @@
+"""Says when someone else must see a step's operations, and watches a real step where we may."""
+
+import torch
+from torch import Tensor
+
+from ..._core import private
+from ..._core.listening import listening
+from ..errors import NotNativeError
+from ..graph.trial_noise import TrialNoise
+from ..masks import Masks, masked
+from ..observe.batch import following_the_batch
+from ..observe.obstacles import Obstacles
+from ..plan.setting import Setting
+from ..python_loop import run_loop, starting_from
+from ..trees import FlatStep, Tensors
+
+PLAIN = frozenset([Tensor, torch.nn.Parameter])
+
+
+def watcher_of(tensors: Tensors) -> str:
+    """Names what must see the real loop: anything but autocast and reverse-mode autograd."""
+    if not PLAIN.issuperset(map(type, tensors)):
+        return "a tensor subclass"
+    if private.dispatch_modes() or private.is_tracing():
+        return "a dispatch mode or a tracer"
+    if private.has_function_mode():
+        return "a function mode"
+    if private.transforms_active() or private.dual_level_is_open():
+        return "torch.func or forward mode"
+    return "a global module hook" if private.any_global_hook() else ""  # Dynamo has no guard for it
+
+
+def _following(step: FlatStep, states: Tensors, masks: Masks) -> FlatStep:
+    if not any(masks) or not states or private.lacking_for_plans() or watcher_of(states):
+        return step
+    return following_the_batch(step, len(states[0]), "lengths" if masks.padded else "resets")
+
+
+def confirm_batch(setting: Setting, inputs: Tensors) -> None:
+    states, xs, fixed = setting.parts(inputs)
+    step = _following(setting.step.bind(fixed, setting.numbers), states, setting.masks)
+    with torch.no_grad(), TrialNoise():
+        setting.loop([*states, *[x[:1] for x in xs], *fixed], False, step)
+
+
+def may_be_watched() -> bool:
+    """Under a mode torch may save other tensors, and a checkpoint needs the same ones twice."""
+    if private.lacking_for_plans():
+        return False
+    return not private.has_saved_tensor_hooks() and not private.in_backward_pass()
+
+
+def with_all_obstacles(
+    problem: NotNativeError, step: FlatStep, states: Tensors, xs: Tensors, masks: Masks
+) -> NotNativeError:
+    """Tries one step, which may raise an error of its own."""
+    if problem.quiet or private.lacking_for_plans():
+        return problem
+    obstacles = Obstacles(step, trial=True)
+    with torch.no_grad(), listening(None):
+        run_loop(masked(obstacles, masks), states, [x[:1] for x in xs], False)
+    return obstacles.beside(problem)
+
+
+def under_masks(step: FlatStep, states: Tensors, masks: Masks, lengths: Tensor | None) -> FlatStep:
+    """Readies a user's step for a masked Python loop."""
+    step = _following(step, states, masks)
+    if lengths is None or masks.resets or watcher_of([lengths]) or lengths.is_meta:
+        return step
+    # An empty sequence must start from the state that it borrows.
+    return starting_from(states, step) if lengths.all() else step
