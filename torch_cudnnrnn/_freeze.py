@@ -1,6 +1,7 @@
 """Makes a copy of a model for inference, whose recurrent layers own packed weights."""
 
 import warnings
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -8,8 +9,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from . import _convert
+from ._core.copying import held_by, independent_copy
 from ._frontend import conversion, frozen
-from ._frontend.copying import independent_copy
 from ._frontend.options import one_of
 from ._frontend.prepacking import packed_weights, weight_names
 from ._frontend.variants import changes, variant_of
@@ -76,7 +77,16 @@ def _obstacle(module: Any, model: nn.Module) -> str | None:
     in_layers = {p for m in model.modules() if conversion.is_recurrent(m) for p in m.parameters()}
     if dtype != torch.float32 and any(p.dtype == dtype for p in {*model.parameters()} - in_layers):
         return f"it would take float32 in a model of {dtype}; call model.float() first"
-    return use_of_weights(module, names, model)
+    return use_of_weights(module, names, model) or _kept_method(module, model)
+
+
+def _kept_method(module: nn.Module, model: nn.Module) -> str | None:
+    """A bound method of torch's class would still run torch's code after the class has changed."""
+    for held in held_by(model):
+        is_its_method = isinstance(held, MethodType) and held.__self__ is module
+        if is_its_method and held.__func__.__module__ == nn.RNNBase.__module__:
+            return f"the model has kept its method {held.__name__}, which needs its weights"
+    return None
 
 
 def _freeze_one(module: Any, name: str, precision: str) -> str | None:

@@ -46,6 +46,7 @@ LINKS = {
     "list": lambda net: (lambda parts: lambda x: parts[1](parts[0](x)[0]))([net.rnn, net.drop]),
     "namespace": lambda net: (lambda n: lambda x: n.f(x))(types.SimpleNamespace(f=net.plain)),
     "partial": lambda net: functools.partial(lambda scale, x: net.plain(x * scale), 1),
+    "bound lambda": lambda net: types.MethodType(lambda _, x: net.plain(x), net),
     "global": through_a_global,
     "weak reference": weakref.ref,
 }
@@ -60,6 +61,21 @@ def test_no_function_leads_back_to_the_original(link):
     assert frozen.rnn._is_prepacked
     assert_same(frozen(X), expected, 1e-5)
     assert net.training and not torch.equal(net(X), net(X))
+
+
+def test_what_cannot_be_copied_or_rebound_is_not_passed_over():
+    def through_a_class(net):
+        class Caller:
+            def __call__(self, x):
+                return net.plain(x)
+
+        return Caller()
+
+    with pytest.raises(ValueError, match="a method of Caller closes over"):
+        cr.freeze(Net(through_a_class))
+    net = Net(lambda net: wrapped(net.rnn.forward))
+    with pytest.warns(UserWarning, match="has kept its method forward"):
+        assert_same(cr.freeze(net).encode(X), net.rnn(X), 0)
 
 
 def test_a_hook_still_fills_the_callers_list():

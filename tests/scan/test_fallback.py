@@ -1,6 +1,7 @@
 """Steps that take the loop, and calls that are refused."""
 
 import collections
+import copy
 import functools
 import inspect
 import random
@@ -293,3 +294,20 @@ def test_a_freed_storage_is_an_error():
     for action in run, loss.backward:
         with pytest.raises(RuntimeError, match="was freed"):
             action()
+
+
+def test_explain_and_strict_leave_the_modules_alone():
+    model = nn.Sequential(
+        nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), nn.BatchNorm1d(4)
+    )
+    before, init, xs = copy.deepcopy(model.state_dict()), torch.randn(3, 4), torch.randn(5, 3, 4)
+
+    def step(h, x):
+        model.last = model(h + x)
+        return model.last, h
+
+    assert "changes" in cr.explain(step, init, xs)
+    with pytest.raises(RuntimeError, match="strict=True"):
+        cr.scan(step, init, xs, strict=True)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not hasattr(model, "last")

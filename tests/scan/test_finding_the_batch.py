@@ -5,6 +5,7 @@ import torch
 from bench.recurrences import CASES
 from scan_oracle import check, learn
 from torch import nn
+from torch.nn import functional as F
 
 import torch_cudnnrnn as cr
 
@@ -31,6 +32,11 @@ def shared(use):
     return make
 
 
+def through_a_layer():
+    layer = cr.GRU(5, 4, 2)
+    return lambda h, x: (layer(x[None], h)[1], x), torch.zeros(2, 2, 4), torch.randn(3, 2, 5)
+
+
 def logging(h, x):
     print(end="")
     return h + x, x
@@ -43,6 +49,17 @@ WRONG = {
     "a shared term": lambda: (lambda h, x: (h + x, h), torch.zeros(2, 2), torch.randn(3, 2)),
     "a shared factor": shared(lambda x, weight: x @ weight),
     "a shared pair": shared(lambda x, weight: x[0] * x[1]),
+    "a shared input that is joined": lambda: (
+        lambda h, x: (torch.cat([h, x.expand(2, -1)], 1)[:, 2:] * 2, h),
+        torch.zeros(2, 5),
+        torch.randn(3, 2),
+    ),
+    "a shared input that is repeated": lambda: (
+        lambda h, x: (h + F.logsigmoid(x).repeat(2, 1), h),
+        torch.zeros(2, 2),
+        torch.randn(3, 2),
+    ),
+    "a layer for one step": through_a_layer,
     "shared weights": lambda: (lambda h, w: (h @ w, h), torch.ones(2, 2), torch.randn(3, 2, 2)),
 }
 
@@ -73,3 +90,23 @@ def test_sequences_may_still_interact():
         strict=False,
         resets=torch.rand(4, 3) < 0.3,
     )
+
+
+SPARSE = torch.eye(3, dtype=torch.float64).to_sparse()
+VALID = {
+    "row by row": lambda h, x: (torch.stack([h[b] * x[b] for b in range(3)]), h),
+    "a mean over the batch": lambda h, x: (h + x.mean(0), h),
+    "a sparse product": lambda h, x: (h + (SPARSE @ x.t()).t(), h),
+    "an output with the batch last": lambda h, x: (h + x, h.t()),
+}
+
+
+@pytest.mark.parametrize("name", VALID)
+def test_no_false_refusal(name):
+    check(VALID[name], learn(3, 3), learn(4, 3, 3), strict=False, resets=torch.rand(4, 3) < 0.3)
+
+
+def test_lengths_need_the_batch_first_in_the_output():
+    with pytest.raises(ValueError, match="expected the batch first in output 0"):
+        step = lambda h, x: (h + x, torch.stack([h, x]))  # noqa: E731
+        cr.scan(step, torch.zeros(2, 5), torch.ones(3, 2, 5), lengths=[3, 1])

@@ -259,6 +259,29 @@ def test_python_state_in_a_custom_backward(monkeypatch):
             loss.backward()
 
 
+@pytest.mark.parametrize("kind", ["key", "attribute", "length"])
+def test_what_a_custom_backward_found_missing(kind):
+    options, holder, items = {}, types.SimpleNamespace(slope=torch.tensor(1.0)), [0]
+
+    class Reading(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, v):
+            return v * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * options.get("k", 1) * getattr(holder, "k", 1) * len(items) * holder.slope
+
+    xs = learn(5, 3, 4)
+    loss = cr.scan(lambda h, x: (h + Reading.apply(x), None), xs[0].detach(), xs)[0].sum()
+    holder.slope = torch.tensor(1.0)
+    assert torch.autograd.grad(loss, xs, retain_graph=True)[0].eq(1).all()
+    {"key": options, "attribute": vars(holder)}.get(kind, {}).update(k=2)
+    items += [0] * (kind == "length")
+    with pytest.raises(RuntimeError, match="in forward and is now"):
+        loss.backward()
+
+
 def test_python_state_in_a_custom_operators_gradient():
     factor, init, xs = [1.0], learn(3, 4), learn(5, 3, 4)
 

@@ -311,6 +311,8 @@ def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
         if parameter.alias_info and parameter.alias_info.is_write:
             given = args[i] if i < len(args) else kwargs.get(parameter.name)
             written += given if isinstance(given, (list, tuple)) else [given]
+    if str(op).split(".")[1].endswith("batch_norm") and len(args) > 5 and args[5] is True:
+        written += args[3:5]  # Its schema hides that it updates the running statistics.
     return [tensor for tensor in written if tensor is not None]
 
 
@@ -419,7 +421,7 @@ def tracing_all_python(
 
     def build(original: Any, builder: Any, value: Any) -> Any:
         see(value)
-        if in_backward and type(value) in _FETCHED:
+        if in_backward and _outline(value) is not _UNWATCHED:
             fetchers.append(_fetcher_of(builder))
         if type(value) is torch.distributions.utils.lazy_property:
             # A guard would ask its class for it, which hands out another object.
@@ -467,7 +469,20 @@ def tracing_all_python(
         yield fetchers
 
 
-_FETCHED = (bool, int, float, str, type(None), Tensor, torch.nn.Parameter, types.FunctionType)
+_WHOLE = (bool, int, float, str, bytes, type(None), Tensor, torch.nn.Parameter, types.FunctionType)
+_UNWATCHED = object()
+
+
+def _outline(value: Any) -> Any:
+    """Gives what can change about a value, beside those of its parts that are read themselves."""
+    if type(value) in _WHOLE:
+        return value
+    if isinstance(value, (list, tuple)):
+        return len(value)
+    if isinstance(value, (types.ModuleType, torch.nn.Module, type)):
+        return _UNWATCHED  # These gain members all the time.
+    keys = value if isinstance(value, (dict, set)) else getattr(value, "__dict__", None)
+    return _UNWATCHED if keys is None else frozenset(keys)
 
 
 def _fetcher_of(builder: Any) -> Callable[[Any], Any]:
@@ -477,7 +492,7 @@ def _fetcher_of(builder: Any) -> Callable[[Any], Any]:
 
     def fetch(step: Any) -> Any:
         try:
-            return eval(code, {"G": names, "L": {"step": step}})
+            return _outline(eval(code, {"G": names, "L": {"step": step}}))
         except Exception:  # What it was part of has gone.
             return None
 

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
+from .._core.copying import for_a_trial
 from .._core.listening import listening
 from .._scan.graph.trial_noise import TrialNoise
 from .._scan.trees import leaves, rebuild, same_structure
-from .copying import independent_copy
 from .undoing import undone_afterwards
 
 _known: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
@@ -70,11 +69,6 @@ class _NoRowsOf(torch.overrides.TorchFunctionMode):
 @contextlib.contextmanager
 def _disposable(cell: Any) -> Iterator[Any]:
     """Yields a cell to try, such that the trial leaves no trace in buffers and attributes."""
-    try:
-        made = independent_copy(
-            cell, lambda v: isinstance(v, (nn.Module, Tensor)), lambda v: type(v) is nn.Parameter
-        )
-    except Exception:  # It holds something like a lock, so the cell itself must run.
-        made = None
+    made = for_a_trial(cell)
     with undone_afterwards(cell) if made is None else contextlib.nullcontext():
         yield cell if made is None else made

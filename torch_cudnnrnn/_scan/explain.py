@@ -7,7 +7,6 @@ from .errors import NotNativeError
 from .masks import Masks
 from .plan.cache import Planned
 from .program.printer import program_text
-from .python_loop import Flattened
 from .runtime.description import describe_loop, describe_plan
 from .runtime.eager import UsersStep
 from .runtime.flat_scan import prepare
@@ -28,7 +27,7 @@ def explain_step(call: ScanCall) -> str:
         return describe_plan(planned_for(call))
     except NotNativeError as problem:
         states, xs = leaves("init", call.init), leaves("xs", call.xs)
-        step = Flattened(*call[:3])
+        step = UsersStep(call, len(xs[0])).step_for_trial()
         return describe_loop(with_all_obstacles(problem, step, states, xs, Masks(False, False)))
 
 

@@ -124,10 +124,7 @@ class RawTracer(Tracer):
             raise NotNativeError(f"{name} depends on how a tensor lies in memory", self.line)
         if torch.Tag.inplace_view in op.tags:
             return
-        written = written_arguments(op, args, kwargs)
-        if name.endswith("batch_norm") and len(args) > 5 and args[5] is True:
-            written += [arg for arg in args[3:5] if arg is not None]  # which its schema hides
-        for tensor in written:
+        for tensor in written_arguments(op, args, kwargs):
             if storage_identity(tensor) in self._inputs or self.node_of(tensor).op == "constant":
                 raise NotNativeError(f"{name} {CHANGES_OUTSIDE}", self.line)
             self.writes = True

@@ -16,7 +16,8 @@ from ..graph.operators import name_of
 from ..trees import FlatStep, Tensors
 
 Dim = tuple[int, int]  # a tensor's id, and one of its dimensions
-_KEEP_DIMS = {"clone", "_to_copy", "cat", "cumsum", "_softmax", "_log_softmax", "native_layer_norm"}
+_KEEP_DIMS = {"clone", "_to_copy", "cat", "repeat", "native_layer_norm"}
+_LAYERS = {"torch_cudnnrnn.rnn", "torch_cudnnrnn.rnn_forward"}
 _REDUCE = {"sum", "mean", "amax", "amin", "logsumexp"}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv"}
 
@@ -28,7 +29,9 @@ class _Follower(Onlooker):
         self._parents: dict[Dim, Dim] = {}
         self._alive: list[Any] = []  # so that no id is used twice
         self.lost: set[Dim] = set()  # They went into an operation with no rule.
-        self.consumed: set[Dim] = set()  # They were indexed, or summed over.
+        self.consumed: set[Dim] = set()  # They were indexed, or contracted.
+        self.made: list[Tensor] = []
+        self.rejoins_rows = False  # A step may take the batch apart, and stack it again.
 
     def find(self, dim: Dim) -> Dim:
         while dim in self._parents:
@@ -46,15 +49,17 @@ class _Follower(Onlooker):
         given, made = (
             [t for t in flattened(part) if has_plain_storage(t)] for part in (args, result)
         )
-        self._alive += given, made
+        self._alive += given
+        self.made += made
+        self.rejoins_rows |= name_of(op) in ("stack", "cat") and len(args[0]) == self._batch
         links = list(_links(name_of(op), op, args, given, made))
         for link in links:
             self.link(*link)
         linked = {(id(a), i % a.dim()) for a, i, b, j in links if a.shape[i] == b.shape[j]}
-        consumes = name_of(op) in {"select", "unbind", *_REDUCE, *_PRODUCTS}
+        consumes = name_of(op) in {"select", "unbind", *_PRODUCTS}
         rest = {(id(t), dim) for t in given for dim in range(t.dim())} - linked
         (self.consumed if consumes else self.lost).update(rest)
-        if name_of(op) in _PRODUCTS and len(given) > 1:
+        if _is_dense_product(name_of(op), args):
             self.link(given[-2], -1, given[-1], -min(2, given[-1].dim()))
         return result
 
@@ -66,7 +71,7 @@ def _links(name: str, op: Any, args: Any, given: Tensors, made: Tensors) -> Iter
     x, out = given[0], made[0]
     if name in _KEEP_DIMS or torch.Tag.pointwise in getattr(op, "tags", ()):
         yield from (link for tensor in given for link in _from_the_right(tensor, out))
-    elif name in _PRODUCTS:
+    elif _is_dense_product(name, args):
         left, right = given[-2:]
         yield from ((left, dim, out, dim) for dim in range(left.dim() - 1))
         yield from [(right, -1, out, -1)] * (right.dim() > 1) + [(right, 0, out, 0)] * (
@@ -80,6 +85,9 @@ def _links(name: str, op: Any, args: Any, given: Tensors, made: Tensors) -> Iter
         kept = sorted({*range(x.dim())} - {dim % x.dim() for dim in args[1]})
         keeps_rank = out.dim() == x.dim()
         yield from ((x, dim, out, dim if keeps_rank else i) for i, dim in enumerate(kept))
+    elif name in _LAYERS and x.dim() == 3:
+        others = [t for t in (*args[1], *made) if has_plain_storage(t) and t.dim() == 3]
+        yield from ((x, 1, other, 1) for other in others)
     elif name == "embedding":
         yield from ((given[1], dim, out, dim) for dim in range(given[1].dim()))
     elif storage_identity(x) == storage_identity(out):
@@ -90,6 +98,12 @@ def _links(name: str, op: Any, args: Any, given: Tensors, made: Tensors) -> Iter
                 for j, other in enumerate(view.stride())
                 if stride == other != 0 and x.shape[i] == view.shape[j]
             )
+    elif len(given) == 1 and x.shape == out.shape and not name.endswith("_copy"):
+        yield from _from_the_right(x, out)
+
+
+def _is_dense_product(name: str, args: Any) -> bool:
+    return name in _PRODUCTS and all(map(has_plain_storage, args[-2:]))
 
 
 def _from_the_right(tensor: Tensor, out: Tensor) -> Iterator[Any]:
@@ -111,7 +125,7 @@ def following_the_batch(step: FlatStep, batch: int, masks: str) -> FlatStep:
         for before, after in zip(states, new, strict=True):
             for dim in range(before.dim()):
                 follower.link(before, dim, after, dim)
-        _check(follower, states, xs, ys, masks)
+        _check(follower, states, xs, ys if masks == "lengths" else [], masks)
         return new, ys
 
     return run
@@ -132,10 +146,20 @@ def _check(follower: _Follower, states: Tensors, xs: Tensors, ys: Tensors, masks
                         f"dimension {dim + (owner == 'input')} of {owner} {index}. Move the batch, "
                         "or expand an input that the sequences share."
                     )
+    of_states = classes(states)
+    for index, y in enumerate(ys):
+        dims = [follower.find((id(y), dim)) for dim in range(y.dim())]
+        if dims[:1] and dims[0] not in of_states and of_states.intersection(dims):
+            raise ValueError(f"{masks}: expected the batch first in output {index}, got it later")
     lost, consumed = ({*map(follower.find, dims)} for dims in (follower.lost, follower.consumed))
+    unrelated = set() if follower.rejoins_rows else consumed - lost
+    # A dimension that stands beside the batch in one tensor is not the batch.
+    for tensor in follower.made:
+        beside = {follower.find((id(tensor), dim)) for dim in range(tensor.dim())}
+        unrelated |= beside if beside & of_states else set()
     for index, x in enumerate(xs):
-        if x.dim() and follower.find((id(x), 0)) in consumed - lost - carried:
+        if x.dim() and follower.find((id(x), 0)) in unrelated - carried:
             raise ValueError(
-                f"{masks}: expected the batch in dimension 1 of input {index}, but the step "
-                "indexes that dimension or sums over it. Expand an input that is shared."
+                f"{masks}: expected the batch in dimension 1 of input {index}, but the step uses "
+                "that dimension as features. Expand an input that the sequences share."
             )

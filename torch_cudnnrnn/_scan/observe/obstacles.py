@@ -96,7 +96,8 @@ class Obstacles:
             result = op(*args, **kwargs)
         else:
             copies = {id(tensor): tensor.clone() for tensor in outside}
-            result = self._noise.run(op, [copies.get(id(arg), arg) for arg in args], kwargs)
+            named = {key: copies.get(id(value), value) for key, value in kwargs.items()}
+            result = self._noise.run(op, [copies.get(id(arg), arg) for arg in args], named)
         reads = _storages((args, tuple(kwargs.values())))
         if reads & self._varying and makes_a_shape_from_data(op, args):
             self._add(f"{self._words} makes a shape from data", self._line)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..._core import private
+from ..._core.copying import for_a_trial
 from ..call import ScanCall
 from ..capture.explicit import ExplicitStep, Operands
 from ..errors import NotNativeError
@@ -18,13 +19,21 @@ if not _LACKING:
     from ..capture.dynamo import capture
 
 
+def _are_equal(old: Any, new: Any) -> bool:
+    if old is new or type(old) is not type(new):
+        return old is new
+    if isinstance(old, torch.Tensor):
+        return (old.dtype, old.device) == (new.dtype, new.device) and torch.equal(old, new)
+    return bool(old == new)
+
+
 def _unchanged(fetchers: Sequence[Callable[[Any], Any]], step: Any) -> Callable[[], None]:
     """Makes a check that the Python values that custom backwards read are still these."""
     before = [fetch(step) for fetch in fetchers]
 
     def check() -> None:
         for fetch, old in zip(fetchers, before, strict=True):
-            if (new := fetch(step)) is not old and (isinstance(old, torch.Tensor) or new != old):
+            if not _are_equal(old, new := fetch(step)):
                 raise RuntimeError(
                     f"scan: a custom backward in the step reads a Python value that was {old!r} "
                     f"in forward and is now {new!r}. Pass it to apply, or change it after backward."
@@ -54,6 +63,10 @@ class UsersStep(Source):
         if graph.read_in_backward and torch.is_grad_enabled():
             self.before_backward = _unchanged(graph.read_in_backward, self._call.step)
         return graph, operands
+
+    def step_for_trial(self) -> FlatStep | None:
+        step = for_a_trial(self._call.step)
+        return None if step is None else Flattened(step, *self._call[1:3])
 
     def step_for_loop(self, problem: NotNativeError) -> FlatStep:
         self._in_loop = Flattened(*self._call[:3])

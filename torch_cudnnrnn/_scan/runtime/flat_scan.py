@@ -46,6 +46,10 @@ class Source:
         """Gives the user's own step, where the explicit one is a trace of it."""
         return None
 
+    def step_for_trial(self) -> FlatStep | None:
+        """Gives a step that can be called without changing the user's modules, if there is one."""
+        return self._captured[0].bind(*self._captured[1])
+
     def step_for_loop(self, problem: NotNativeError) -> FlatStep:
         step, operands = self._captured
         return step.bind(*operands)
@@ -109,7 +113,7 @@ def flat_scan(
     if strict and not problem.quiet:
         if problem.uncertain:  # The step's own error says more, if it has one.
             run_loop(masked(step, masks), states, xs, reverse)
-        raise refusal(with_all_obstacles(problem, step, states, xs, masks))
+        raise refusal(with_all_obstacles(problem, source.step_for_trial(), states, xs, masks))
     step = step if source.is_ours else under_masks(step, states, masks, lengths)
     is_told = not problem.quiet and (is_listening() or is_news(source.owner, problem))
     obstacles = Obstacles(step, trial=False) if is_told and may_be_watched() else None

@@ -51,10 +51,10 @@ def may_be_watched() -> bool:
 
 
 def with_all_obstacles(
-    problem: NotNativeError, step: FlatStep, states: Tensors, xs: Tensors, masks: Masks
+    problem: NotNativeError, step: FlatStep | None, states: Tensors, xs: Tensors, masks: Masks
 ) -> NotNativeError:
-    """Tries one step, which may raise an error of its own."""
-    if problem.quiet or private.lacking_for_plans():
+    """Tries one step, if there is one to try. That may raise an error of its own."""
+    if step is None or problem.quiet or private.lacking_for_plans():
         return problem
     obstacles = Obstacles(step, trial=True)
     with torch.no_grad(), listening(None):

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 Thing = TypeVar("Thing")
+_REBOUND = (weakref.ref, MethodType)
 
 
 def independent_copy(
@@ -27,6 +28,12 @@ def independent_copy(
     The copy `shares` the tensors for which that is true.
     """
     found, leading = _explore(root, belongs)
+    for value in found:
+        if any(id(method) in leading for method in _local_methods(value)):
+            raise ValueError(
+                f"cannot copy the model: a method of {type(value).__name__} closes over one of its "
+                "modules or tensors. Make that an attribute instead."
+            )
     memo: dict[int, Any] = {id(value): value for value in found if shares(value)}
     for value in found:
         if isinstance(value, Tensor) and not value.is_leaf:
@@ -38,6 +45,8 @@ def independent_copy(
         memo[id(function)] = _hollow_copy(function, memo, leading)
 
     def copied(value: Any) -> Any:
+        if isinstance(value, MethodType) and id(value) in leading:
+            return MethodType(copied(value.__func__), copied(value.__self__))
         if isinstance(value, weakref.ref) and id(value) in leading:
             return weakref.ref(copied(value()))
         return copy.deepcopy(value, memo) if id(value) in leading else value
@@ -56,7 +65,7 @@ def independent_copy(
             named = _named_globals(value)
             twin.__globals__.update({k: copied(v) for k, v in named.items() if id(v) in leading})
         elif isinstance(value, nn.Module):
-            references = {k: v for k, v in vars(value).items() if type(v) is weakref.ref}
+            references = {k: v for k, v in vars(value).items() if type(v) in _REBOUND}
             vars(twin).update({k: copied(v) for k, v in references.items()})
     return made
 
@@ -83,7 +92,7 @@ def _parts(value: Any) -> Iterable[Any]:
         defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
         return *(value.__closure__ or ()), *defaults, vars(value), *_named_globals(value).values()
     if isinstance(value, MethodType):
-        return [value.__self__]
+        return value.__self__, value.__func__
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if type(value) is weakref.ref:
@@ -92,7 +101,21 @@ def _parts(value: Any) -> Iterable[Any]:
         with contextlib.suppress(ValueError):  # The cell is empty.
             return [value.cell_contents]
     is_record = isinstance(value, (nn.Module, SimpleNamespace)) or dataclasses.is_dataclass(value)
-    return [getattr(value, "__dict__", None)] if is_record and not isinstance(value, type) else ()
+    members = (
+        getattr(value, "__dict__", None) if is_record and not isinstance(value, type) else None
+    )
+    return members, *_local_methods(value)
+
+
+def _local_methods(value: Any) -> list[Any]:
+    """A class that a function made may close over anything, and a copy has the same class."""
+    local = [cls for cls in type(value).__mro__ if "<locals>" in cls.__qualname__]
+    members = [member for cls in local for member in vars(cls).values()]
+    return [cell for m in members if isinstance(m, FunctionType) for cell in m.__closure__ or ()]
+
+
+def held_by(root: Any) -> list[Any]:
+    return _explore(root, lambda _: False)[0]
 
 
 def _explore(root: Any, belongs: Callable[[Any], bool]) -> tuple[list[Any], set[int]]:
@@ -111,3 +134,13 @@ def _explore(root: Any, belongs: Callable[[Any], bool]) -> tuple[list[Any], set[
             leading.add(key)
             waiting += holders[key]
     return [*found.values()], leading
+
+
+def for_a_trial(thing: Any) -> Any:
+    """Gives a copy that shares only the parameters, or None if it holds something like a lock."""
+    try:
+        return independent_copy(
+            thing, lambda v: isinstance(v, (nn.Module, Tensor)), lambda v: type(v) is nn.Parameter
+        )
+    except Exception:
+        return None
