@@ -39,11 +39,12 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A property test takes seconds, so it is slow on all but the best instruction set."""
+    """A property test takes seconds, so its repeats on other back ends than the best are slow."""
     for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {})
-        named = [parameters.get(fixture) for fixture in ("isa", "device_per_isa")]
-        if is_hypothesis_test(item.obj) and any(name in INSTRUCTION_SETS[1:] for name in named):
+        named = [parameters.get(fixture) for fixture in ("isa", "device_per_isa", "device")]
+        is_repeat = any(name in (*INSTRUCTION_SETS[1:], "stand_in") for name in named)
+        if is_repeat and is_hypothesis_test(item.obj):
             item.add_marker(pytest.mark.slow)
     gc.freeze()  # Each full collection would go through all of torch again.
 

@@ -206,6 +206,7 @@ def test_bfloat16_runs_in_float32_on_older_gpus(on_stand_in):
     assert_near_exact(found, torch.bfloat16, Case().expected(), 0.05)
 
 
+@pytest.mark.slow
 def test_tf32_is_on_while_nobody_has_touched_the_switches():
     program = """
 import torch

@@ -169,9 +169,8 @@ def test_torchs_own_layers_are_still_refused_by_dynamo():
         torch.compile(lambda x: theirs(ours(x)[0]), fullgraph=True, backend="eager")(x)
 
 
-@pytest.mark.parametrize(
-    "first", ["", pytest.param("import torch._dynamo", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["", "import torch._dynamo"])
 def test_it_compiles_whenever_dynamo_is_imported_and_never_imports_it(first):
     script = f"""{first}
 import sys, torch

@@ -179,6 +179,7 @@ assert "torch_cudnnrnn" not in sys.modules
 
 @needs_torchscript
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.slow
 def test_a_trace_opens_with_torch_alone(tmp_path):
     models = [Nested(), Flat(), Packing(cr.LSTM(3, 4, 2, proj_size=2, bidirectional=True))]
     models += [cr.RNN(3, 4, 2, "relu", dropout=0.5, batch_first=True), nn.GRU(3, 4)]

@@ -103,6 +103,7 @@ def test_what_scan_asks_about_modes_hooks_and_backward():
     assert [*seen, private.in_backward_pass()] == [True, False]
 
 
+@pytest.mark.slow
 def test_our_dispatch_modes_and_explicit_scans_import_no_dynamo():
     program = """
 import sys, torch

@@ -119,6 +119,7 @@ def test_main_reports_the_configuration_and_the_forced_instruction_set(monkeypat
     assert report.count(" ok\n") >= 3
 
 
+@pytest.mark.slow
 def test_an_unknown_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("TORCH_CUDNNRNN_ISA", "mmx")
     done = subprocess.run(

@@ -265,9 +265,8 @@ def test_half_precision(dtype):
     assert_near_exact(found, torch.bfloat16, layer.float()(x.float())[0], 0.01)
 
 
-@pytest.mark.parametrize(
-    "variant", [pytest.param("lstm with all", marks=pytest.mark.slow), "gru reset before"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["lstm with all", "gru reset before"])
 def test_compile_and_export(variant, fresh_compiler):
     layer, x, hx, masks = problem(variant, layers=1)
     masks["lengths"] = torch.tensor(masks["lengths"])

@@ -44,6 +44,7 @@ def test_a_model_is_freed_with_its_last_reference():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.slow
 def test_compiled_scans_keep_no_graph():
     before, xs = len(alive(StepGraph)), learn(5, 3, 4)
     for power in 2, 3, 4:

@@ -95,6 +95,7 @@ def test_sequences_may_still_interact():
 SPARSE = torch.eye(3, dtype=torch.float64).to_sparse()
 VALID = {
     "row by row": lambda h, x: (torch.stack([h[b] * x[b] for b in range(3)]), h),
+    "in two groups": lambda h, x: (h + torch.cat([x[:2].sin(), x[2:].cos()]), h),
     "a mean over the batch": lambda h, x: (h + x.mean(0), h),
     "a sparse product": lambda h, x: (h + (SPARSE @ x.t()).t(), h),
     "an output with the batch last": lambda h, x: (h + x, h.t()),
@@ -104,6 +105,14 @@ VALID = {
 @pytest.mark.parametrize("name", VALID)
 def test_no_false_refusal(name):
     check(VALID[name], learn(3, 3), learn(4, 3, 3), strict=False, resets=torch.rand(4, 3) < 0.3)
+
+
+def test_a_shared_input_that_is_cut_up_and_joined_again():
+    def step(h, x):
+        return h + torch.cat([x[:2].sin(), x[2:].cos()]), h
+
+    with pytest.raises(ValueError, match="expected the batch"):
+        cr.scan(step, torch.zeros(4, 4), torch.randn(3, 4), lengths=[3, 1, 2, 3])
 
 
 def test_lengths_need_the_batch_first_in_the_output():

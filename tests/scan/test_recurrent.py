@@ -114,13 +114,8 @@ def test_copies_and_pickles():
         assert_same(twin(xs), expected)
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        *[pytest.param(cell, marks=pytest.mark.slow) for cell in (OwnStart, WithOutput)],
-        lambda: nn.LSTMCell(3, 4),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [OwnStart, WithOutput, lambda: nn.LSTMCell(3, 4)])
 def test_compile_and_export(make, fresh_compiler):
     layer = cr.Recurrent(make(), make())
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")

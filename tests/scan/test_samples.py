@@ -34,6 +34,7 @@ class Launches(TorchDispatchMode):
 
 
 @every_sample
+@pytest.mark.slow
 def test_staged_in_torch_launches_no_more_than_the_loop(make):
     case = make(24, 3, 5, 8)
     with without_interpreter():

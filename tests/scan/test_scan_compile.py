@@ -171,6 +171,7 @@ def test_a_shape_from_outside_the_step():
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.slow
 def test_floats_that_change_and_one_cell_scanned_twice(dynamic):
     cell = Model(None)
 
@@ -234,6 +235,7 @@ class Smooth(Model):
 
 
 @pytest.mark.parametrize(("strict", "masked"), [(False, True), (True, False)])
+@pytest.mark.slow
 def test_export_keeps_the_length_free_and_holds_nothing_of_ours(strict, masked):
     example = tuple(t.detach() for t in inputs(5, 3, masked))
     program = torch.export.export(

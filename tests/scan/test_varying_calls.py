@@ -198,6 +198,7 @@ def test_a_scheduled_rate_of_a_layer_needs_no_plan():
     assert_same(found, fresh(xs))
 
 
+@pytest.mark.slow
 def test_the_layers_options_and_second_derivatives_import_no_dynamo():
     program = """
 import sys, warnings, torch, torch_cudnnrnn as cr

@@ -39,10 +39,20 @@ class _Follower(Onlooker):
         return dim
 
     def link(self, a: Tensor, i: int, b: Tensor, j: int) -> None:
-        if a.shape[i] == b.shape[j] == self._batch:
-            first, second = self.find((id(a), i % a.dim())), self.find((id(b), j % b.dim()))
-            if first != second:
-                self._parents[first] = second
+        """Shorter dimensions count too, since they may be pieces of one of the batch's length."""
+        if 1 < a.shape[i] == b.shape[j] <= self._batch:
+            self._join(a, i, b, j)
+
+    def _join(self, a: Tensor, i: int, b: Tensor, j: int) -> None:
+        first, second = self.find((id(a), i % a.dim())), self.find((id(b), j % b.dim()))
+        if first != second:
+            self._parents[first] = second
+
+    def _join_pieces(self, whole: Tensor, pieces: Tensors) -> None:
+        for piece in pieces:
+            for dim, size in enumerate(whole.shape if piece.dim() == whole.dim() else ()):
+                if size == self._batch > piece.shape[dim] > 1:
+                    self._join(whole, dim, piece, dim)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -55,6 +65,10 @@ class _Follower(Onlooker):
         links = list(_links(name_of(op), op, args, given, made))
         for link in links:
             self.link(*link)
+        if made and name_of(op) in ("slice", "split", "split_with_sizes"):
+            self._join_pieces(given[0], made)
+        elif made and name_of(op) == "cat":
+            self._join_pieces(made[0], given)
         linked = {(id(a), i % a.dim()) for a, i, b, j in links if a.shape[i] == b.shape[j]}
         consumes = name_of(op) in {"select", "unbind", *_PRODUCTS}
         rest = {(id(t), dim) for t in given for dim in range(t.dim())} - linked
