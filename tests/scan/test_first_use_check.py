@@ -7,7 +7,7 @@ import pytest
 import torch
 from bench.recurrences import CASES, Spike, reset_before_gru
 from cases import assert_same
-from scan_oracle import check, learn, loop, outcome
+from scan_oracle import Clipped, check, learn, loop, outcome
 from torch import nn
 
 import torch_cudnnrnn as cr
@@ -66,15 +66,6 @@ def test_a_wrong_gradient(plant):
 
 
 def test_a_total_that_moved_through_what_is_not_linear(plant):
-    class Clipped(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.clone()
-
-        @staticmethod
-        def backward(ctx, grad):
-            return grad.clamp(-0.1, 0.1)
-
     plant("clamp", linear=((0,),))
     weight, init, xs = learn(4), torch.zeros(3, 4), torch.randn(9, 3, 4)
     step = lambda h, x: ((h + x * Clipped.apply(weight)).tanh(), h)  # noqa: E731

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from scan_oracle import check, learn, without_interpreter
+from scan_oracle import Clipped, check, learn, without_interpreter
 from torch.nn import functional as F
 
 import torch_cudnnrnn as cr
@@ -96,11 +96,7 @@ def clipped_backward(grad: torch.Tensor) -> torch.Tensor:
 clipped_backward.register_fake(torch.empty_like)
 
 
-class Clipped(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
+class ClippedByAnOperator(Clipped):
     @staticmethod
     def backward(ctx, grad):
         return clipped_backward(grad)
@@ -110,6 +106,6 @@ def test_an_operators_name_does_not_make_it_linear(target):
     weight = learn(4, 4)
 
     def step(h, x):
-        return torch.tanh(h @ Clipped.apply(weight) + x), h
+        return torch.tanh(h @ ClippedByAnOperator.apply(weight) + x), h
 
     check(step, learn(3, 4), learn(5, 3, 4), [weight])

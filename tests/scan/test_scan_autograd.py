@@ -9,7 +9,16 @@ import pytest
 import torch
 from bench.recurrences import Spike, layer_norm_lstm, stock_cell
 from cases import assert_same
-from scan_oracle import check, learn, loop, loss_of, outcome, tensors_in, without_interpreter
+from scan_oracle import (
+    Clipped,
+    check,
+    learn,
+    loop,
+    loss_of,
+    outcome,
+    tensors_in,
+    without_interpreter,
+)
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn import functional as F
@@ -70,16 +79,6 @@ def test_an_unused_result_is_not_differentiated():
     ]
     assert grads[0][1] is None
     assert_same(*grads)
-
-
-class Clipped(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad.clamp(-0.1, 0.1)
 
 
 class Exponential(torch.autograd.Function):

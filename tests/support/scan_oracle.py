@@ -92,6 +92,18 @@ def without_interpreter():
     return mock.patch.dict(TARGETS, clear=True)
 
 
+class Clipped(torch.autograd.Function):
+    """Its gradient is not linear, so no sum over the steps may move through it."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-0.1, 0.1)
+
+
 def learn(*shape):
     return torch.randn(*shape, requires_grad=True)
 
