@@ -3,9 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CHECK := PYTHONPATH=scripts $(BIN)/python -m checks.
-CPP_FILES = $(shell find csrc scripts tests -name '*.h' -o -name '*.cpp')
+CPP_FILES = $(shell find csrc scripts tests -name '*.h' -o -name '*.cpp') \
+	torch_cudnnrnn/_scan/targets/cuda/prelude.cuh
 
-.PHONY: build demo test test-slow lint format sanitize matrix sweep check-libraries check-install check-aarch64 check-threads check-pretrained check-macos check-windows wheel cudnn-costs benchmark clean
+.PHONY: build demo test test-slow lint format sanitize matrix sweep check-kernels check-libraries check-install check-aarch64 check-threads check-pretrained check-macos check-windows wheel cudnn-costs benchmark clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -57,6 +58,10 @@ matrix: build
 
 sweep: build $(VENV)/test.installed
 	$(BIN)/python tests/support/operator_sweep.py $(ARGS)
+
+STEPS ?= scripts/bench/recurrences.py
+check-kernels: build
+	PYTHONPATH=scripts:tests/support $(BIN)/python -m checks.kernels "$(STEPS)" $(ARGS)
 
 check-libraries: build
 	$(CHECK)libraries $(ARGS)

@@ -49,7 +49,7 @@ def scan(
 
 
 @overload
-def explain(step: Step, init: Any, xs: Any) -> str: ...
+def explain(step: Step, init: Any, xs: Any, *, source: bool = False) -> str: ...
 @overload
 def explain(module: nn.Module, /, *args: Any, **kwargs: Any) -> str: ...
 
@@ -61,7 +61,7 @@ def explain(*args: Any, **kwargs: Any) -> str:
     cell and scan in it. The module, the arguments and the random generators stay as they were.
 
     ``explain(step, init, xs)`` says what :func:`scan` runs before, inside and after the loop, or
-    why it is not native.
+    why it is not native. With ``source=True`` it adds the CUDA C++ of any generated kernels.
 
     A module with exactly two more arguments could be meant either way. It is a model if the
     call succeeds and runs a scan, or a layer over several steps. Otherwise it is a step if
@@ -74,11 +74,13 @@ def explain(*args: Any, **kwargs: Any) -> str:
     return _explain_step(*args, **kwargs)
 
 
-def _explain_step(step: Step, init: Any, xs: Any) -> str:
+def _explain_step(step: Step, init: Any, xs: Any, *, source: bool = False) -> str:
     from ._scan.explain import explain_step
 
     check_call(step, init, xs)
-    return explain_step(ScanCall(step, init, xs))
+    if not isinstance(source, bool):
+        raise TypeError(f"source: expected a bool, got {source!r}")
+    return explain_step(ScanCall(step, init, xs), source)
 
 
 class Recurrent(nn.Module):

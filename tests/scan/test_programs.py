@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from torch_cudnnrnn._core.native import ops
 from torch_cudnnrnn._scan.call import ScanCall
-from torch_cudnnrnn._scan.explain import planned_for
+from torch_cudnnrnn._scan.explain import prepared
 from torch_cudnnrnn._scan.targets.cpu import interpreted_loop
 from torch_cudnnrnn._scan.targets.cpu.encode import Kind
 
@@ -44,7 +44,7 @@ def programs():
         (counting, 37, 2, True),
     ):
         with mock.patch.object(interpreted_loop, "is_better_across_rows", return_value=across_rows):
-            plan, sizes = planned_for(ScanCall(*make(STEPS, batch, 3, width)[:3]))
+            plan, sizes = prepared(ScanCall(*make(STEPS, batch, 3, width)[:3]))[0].planned
         found += [staged.inner.at(sizes)[0].tolist() for staged in plan.loops]
     assert [words[1] for words in found] == [0, 0, 1, 1, 0, 0, 0, 1]  # along and across the rows
     return found

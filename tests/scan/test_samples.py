@@ -3,14 +3,11 @@
 import pytest
 import torch
 from bench.recurrences import CASES, loop
-from scan_oracle import check, loss_of, tensors_in, without_interpreter
-from torch.utils._python_dispatch import TorchDispatchMode
+from scan_oracle import Launches, check, loss_of, tensors_in, without_interpreter
 
 import torch_cudnnrnn as cr
 from torch_cudnnrnn._scan.call import ScanCall
-from torch_cudnnrnn._scan.masks import Masks
-from torch_cudnnrnn._scan.runtime.eager import UsersStep
-from torch_cudnnrnn._scan.runtime.flat_scan import prepare
+from torch_cudnnrnn._scan.explain import prepared
 from torch_cudnnrnn._scan.runtime.planned import run_planned
 
 every_sample = pytest.mark.parametrize("make", CASES, ids=lambda make: make.__name__)
@@ -25,14 +22,6 @@ def test_native(make, sizes):
     check(*case, lengths=lengths, resets=torch.rand(sizes[:2]) < 0.3, reverse=True)
 
 
-class Launches(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.count += not op.is_view and "unsafe" not in str(op)
-        return op(*args, **(kwargs or {}))
-
-
 @every_sample
 @pytest.mark.slow
 def test_staged_in_torch_launches_no_more_than_the_loop(make):
@@ -41,10 +30,7 @@ def test_staged_in_torch_launches_no_more_than_the_loop(make):
         assert cr.explain(*case[:3]).startswith("Staged as torch operations")
         check(*case)
         # Under the counting mode, scan itself would take the loop.
-        states, xs = tensors_in(case.init), tensors_in(case.xs)
-        job = prepare(
-            UsersStep(ScanCall(*case[:3]), 24), states, xs, Masks(False, False), False, True
-        )
+        job = prepared(ScanCall(*case[:3]))
     counts = []
     for run in lambda: run_planned(*job), lambda: loop(*case[:3]):
         with Launches() as launches:

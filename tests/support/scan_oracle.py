@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 from cases import assert_same
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_cudnnrnn as cr
@@ -90,6 +91,16 @@ def in_float64():
 def without_interpreter():
     """The CPU then takes the path of every other device."""
     return mock.patch.dict(TARGETS, clear=True)
+
+
+class Launches(TorchDispatchMode):
+    """Counts the operators that would start a kernel on a GPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += not op.is_view and "unsafe" not in str(op) and "empty" not in str(op)
+        return op(*args, **(kwargs or {}))
 
 
 class Clipped(torch.autograd.Function):

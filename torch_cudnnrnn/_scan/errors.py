@@ -15,19 +15,32 @@ _LIBRARIES = tuple(
 
 class NotNativeError(RuntimeError):
     def __init__(
-        self, reason: str, line: str = "", *, uncertain: bool = False, quiet: bool = False
+        self,
+        reason: str,
+        line: str = "",
+        *,
+        uncertain: bool = False,
+        quiet: bool = False,
+        is_fault: bool = False,
     ) -> None:
         """It is `uncertain` if the step may itself raise on this input, which the loop then shows.
 
         It is `quiet` if the step is not to blame, so that there is no warning and no refusal.
+        It `is_fault` if something failed that should have worked, which is worth a warning even
+        where another target takes over.
         """
         self.reason, self.line = reason, line
-        self.uncertain, self.quiet = uncertain, quiet
+        self.uncertain, self.quiet, self.is_fault = uncertain, quiet, is_fault
         super().__init__(f"{reason}, at {line}" if line else reason)
 
     def anew(self) -> "NotNativeError":
         """A copy has no traceback, which would keep a call's tensors alive in a cache."""
-        return NotNativeError(self.reason, self.line, uncertain=self.uncertain, quiet=self.quiet)
+        flags = {"uncertain": self.uncertain, "quiet": self.quiet, "is_fault": self.is_fault}
+        return NotNativeError(self.reason, self.line, **flags)
+
+
+class KernelError(RuntimeError):
+    """A generated kernel could not be compiled, loaded or launched."""
 
 
 def is_users(file: str) -> bool:

@@ -1,30 +1,29 @@
 """Says how a user's step would run, without running the scan."""
 
 import torch
+from torch import Tensor
 
 from .call import ScanCall
 from .errors import NotNativeError
 from .masks import Masks
-from .plan.cache import Planned
 from .program.printer import program_text
 from .runtime.description import describe_loop, describe_plan
 from .runtime.eager import UsersStep
 from .runtime.flat_scan import prepare
+from .runtime.planned import Job
 from .runtime.watching import with_all_obstacles
 from .trees import leaves
 
 
-def planned_for(call: ScanCall) -> Planned:
+def prepared(call: ScanCall) -> tuple[Job, list[Tensor]]:
     states, xs = leaves("init", call.init), leaves("xs", call.xs)
-    return prepare(
-        UsersStep(call, len(xs[0])), states, xs, Masks(False, False), False, insist=True
-    )[0].planned
+    return prepare(UsersStep(call, len(xs[0])), states, xs, Masks(False, False), False, insist=True)
 
 
 @torch.compiler.disable
-def explain_step(call: ScanCall) -> str:
+def explain_step(call: ScanCall, with_sources: bool) -> str:
     try:
-        return describe_plan(planned_for(call))
+        return describe_plan(prepared(call)[0], with_sources)
     except NotNativeError as problem:
         states, xs = leaves("init", call.init), leaves("xs", call.xs)
         step = UsersStep(call, len(xs[0])).step_for_trial()
@@ -33,4 +32,4 @@ def explain_step(call: ScanCall) -> str:
 
 def programs(call: ScanCall) -> list[str]:
     """Gives developers the text of the forward program, and of any backward one."""
-    return [program_text(staged.inner.program) for staged in planned_for(call).plan.loops]  # type: ignore[attr-defined]
+    return [program_text(staged.inner.program) for staged in prepared(call)[0].planned.plan.loops]  # type: ignore[attr-defined]

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.private import compiling, dispatch_modes, transforms_active
+from .._core.private import assert_in_graph, compiling, dispatch_modes, transforms_active
 from .trees import FlatStep, Tensors
+from .value_checks import is_captured
 
 
 class Masks(NamedTuple):
@@ -54,7 +55,9 @@ def check_lengths(lengths: Tensor, steps: int) -> None:
     if type(lengths) is not Tensor and dispatch_modes():  # torch 2.11's back ends show only so
         return
     wrong = (lengths < 0) | (lengths.double() > steps) | (lengths != lengths.long())
-    if wrong.any():
+    if is_captured(lengths):
+        assert_in_graph(~wrong.any(), f"lengths: expected integers from 0 to {steps}")
+    elif wrong.any():
         index = int(wrong.nonzero()[0])
         raise ValueError(
             f"lengths[{index}]: expected an integer from 0 to {steps}, got {lengths[index].item()}"

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from .nodes import Node, ancestors, descendants
 from .noise import Draw
 
@@ -12,6 +14,7 @@ class Loop:
     """The forward or the backward pass, before it is staged."""
 
     batch: int
+    device: torch.device
     carried: dict[Node, Node]  # each state's next value
     given: Collection[Node]  # those that vary come with time in front
     streams: Sequence[Node]  # wanted for every step

@@ -54,6 +54,11 @@ class Node:
         return math.prod(self.shape)
 
     @property
+    def is_host_number(self) -> bool:
+        """Whether it is one number for all steps on the CPU, which any device's operators take."""
+        return self.shape == () and not self.varying and self.device.type == "cpu"
+
+    @property
     def is_random(self) -> bool:
         return is_random(self.op)
 

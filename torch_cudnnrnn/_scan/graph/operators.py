@@ -145,7 +145,8 @@ OPERATORS: dict[str, Operator] = {
     "sub": _exact(lower=lambda a, b, alpha=1: a - scaled(b, alpha), linear=_BOTH),
     "rsub": _exact(lower=lambda a, b, alpha=1: b - scaled(a, alpha)),
     "mul": _exact(lower=function("mul"), linear=_EITHER),
-    "div": _exact(lower=function("div"), linear=_FIRST),
+    # On a GPU torch divides by a number through its reciprocal, so its last bit is not ours.
+    "div": _each(lower=function("div"), linear=_FIRST, cheap=Bits.CLOSE),
     **_rows("div.Tensor_mode div.Scalar_mode", _each(lower=elementwise.rounded_divide)),
     "neg": _exact(lower=function("neg"), linear=_FIRST, keeps_zeros=True),
     **_functions("abs maximum minimum", _exact),

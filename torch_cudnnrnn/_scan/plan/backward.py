@@ -54,7 +54,8 @@ class BackwardPass:
         summed = {i: node for i, node in wanted.items() if i not in self._streams}
         totals = totals_of([*summed.values()], known)
         results = {i: totals[node] for i, node in summed.items()}
-        loop = Loop(forward.batch, carried, known, [*self._streams.values()], [*results.values()])
+        streams, once = [*self._streams.values()], [*results.values()]
+        loop = Loop(forward.batch, forward.device, carried, known, streams, once)
         self.staged = StagedLoop(loop, forward.target, forward.axes_for_backward(ys))
         self._wanted = self._streams | results
         # A parameter may adopt its gradient, and later add to it.

@@ -21,7 +21,6 @@ from ..graph.record import Recording, record
 from ..graph.trial_noise import TrialNoise
 from ..locks import planning
 from ..sizes import LEAST_SIZE, MOST_SYMBOLS, Size, Sizes, resolved, symbol
-from ..targets.choice import target_for
 from ..targets.target import InnerLoop
 from ..trees import Tensors
 from .scan_plan import Plan
@@ -63,7 +62,7 @@ class _Request(NamedTuple):
 
     def plan(self, recording: Recording, sizes: Sizes) -> Planned:
         plan = Plan(recording, self.needs, self.target, sizes)
-        if not self.target.runs_programs and plan.launches_more_than_the_loop():
+        if plan.launches_more_than_the_loop():
             raise NotNativeError("staging it would launch more kernels than the loop", quiet=True)
         return Planned(plan, sizes)
 
@@ -225,9 +224,9 @@ class _Plans:
         except Exception as error:
             if request.step_raises():  # the fault may lie in this call's data
                 raise NotNativeError(f"a trial step raised {error!r}", uncertain=True) from error
-            reason = f"planning it raised {error!r}"
-            _remember(family.problems, dims, NotNativeError(reason), _MOST_SHAPES)
-            raise NotNativeError(reason) from error
+            fault = NotNativeError(f"planning it raised {error!r}", is_fault=True)
+            _remember(family.problems, dims, fault, _MOST_SHAPES)
+            raise fault.anew() from error
         family.note_plan(dims)
         return planned
 
@@ -241,11 +240,11 @@ def _remember(cache: dict[Any, Any], key: Any, value: Any, most: int) -> None:
 _plans: "weakref.WeakKeyDictionary[ExplicitStep, _Plans]" = weakref.WeakKeyDictionary()
 
 
-def plan_for(setting: Setting, inputs: Tensors, insist: bool) -> Planned:
+def plan_for(setting: Setting, inputs: Tensors, target: type[InnerLoop], insist: bool) -> Planned:
     """Raises NotNativeError if there is none. With `insist`, cost is never the reason."""
     if (plans := _plans.get(setting.step)) is None:
         plans = _plans.setdefault(setting.step, _Plans())
     needs = (False,) * len(inputs)
     if torch.is_grad_enabled():
         needs = tuple([tensor.requires_grad for tensor in inputs])
-    return plans.find(_Request(setting, inputs, needs, target_for(inputs[0])), insist)
+    return plans.find(_Request(setting, inputs, needs, target), insist)

@@ -13,6 +13,7 @@ from ..graph.gradients import undisturbed
 from ..graph.nodes import flattened
 from ..graph.trial_noise import TrialNoise
 from ..trees import FlatStep, Tensors
+from ..value_checks import is_captured
 from .cache import Planned
 from .scan_plan import Given
 from .setting import Setting
@@ -52,7 +53,7 @@ def check_before_use(
     if not plan.fault and (left := plan.checks_left.get(given, _MOST_CHECKS)):
         if inputs[0].is_meta:
             return
-        if inputs[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_captured(inputs[0]):
             if left == _MOST_CHECKS:
                 raise NotNativeError("it cannot be checked while a graph is captured", quiet=True)
             return
@@ -67,13 +68,12 @@ def check_before_use(
             reason = "it tells init from an equal state, as `state is init` does"
             verdict = _Verdict(obstacle=NotNativeError(reason))
         plan.checks_left[given] = 0 if verdict.is_conclusive else left - 1
-        plan.fault = verdict.obstacle
-        if verdict.mismatch:
-            plan.fault = NotNativeError(
-                f"its plan failed the first-use check, since {verdict.mismatch}"
-            )
+        if verdict.obstacle:
+            plan.retire(verdict.obstacle)
+        elif verdict.mismatch:
+            reason = f"its plan failed the first-use check, since {verdict.mismatch}"
+            plan.retire(NotNativeError(reason, is_fault=True))
     if plan.fault:
-        plan.passed.clear()
         raise plan.fault.anew()
     if not plan.checks_left[given]:
         plan.passed.add(given)

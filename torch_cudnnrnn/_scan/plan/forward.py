@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.private import assert_in_graph
-from ..errors import NotNativeError
 from ..graph.loop import Loop
 from ..graph.nodes import Node, sharing_memory
 from ..graph.record import Recording
@@ -16,6 +14,7 @@ from ..sizes import Sizes
 from ..targets.in_torch import over_steps
 from ..targets.target import InnerLoop, Values
 from ..trees import Tensors
+from ..value_checks import require
 from .reserve import choose_reserve
 from .staged_loop import StagedLoop
 
@@ -26,13 +25,6 @@ def _own(tensor: Tensor, shared: bool) -> Tensor:
     return tensor.detach()  # autograd forbids writes to a view that a Function made
 
 
-def _check(holds: Tensor, line: str) -> None:
-    if holds.is_meta or (holds.is_cuda and torch.cuda.is_current_stream_capturing()):
-        assert_in_graph(holds.all(), f"a check of a tensor's value failed, at {line}")
-    elif not holds.all():  # The loop will raise the step's own error.
-        raise NotNativeError("a check of a tensor's value failed", line, uncertain=True)
-
-
 class ForwardPass:
     def __init__(
         self, recording: Recording, needs: Sequence[bool], target: type[InnerLoop]
@@ -41,6 +33,7 @@ class ForwardPass:
         count = self.state_count = recording.state_count
         self._states, self._others = recording.inputs[:count], recording.inputs[count:]
         self.batch = self._states[0].shape[0] if target.runs_programs else 0
+        self.device = self._states[0].device
         roots = [*recording.outputs, *recording.gradients.values(), *recording.random]
         roots += recording.checks
         new = split_joined_inputs(roots, dict(zip(self._states, recording.outputs, strict=False)))
@@ -62,6 +55,7 @@ class ForwardPass:
         self._hidden = [node for node in self.reserve if node.varying and node not in shown]
         loop = Loop(
             self.batch,
+            self.device,
             dict(zip(self._states, self._outputs, strict=False)),
             [*self._others, *recording.draws],
             [*shown, *self._hidden],
@@ -93,7 +87,7 @@ class ForwardPass:
         values: Values = dict(zip(self._others, inputs[count:], strict=True))
         self.staged.run(values, states, steps, reverse, sizes, () if keep else self._hidden)
         for node in self._checks:
-            _check(values[node], node.line)
+            require(values[node], "a check of a tensor's value failed", node.line)
         results = [*states.values()]
         for node, copied in zip(self._outputs[count:], self._copied, strict=True):
             results.append(_own(over_steps(values, node, steps), copied or not node.varying))

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..errors import NotNativeError
-from ..graph.nodes import launches
 from ..graph.record import Recording
 from ..locks import planning
 from ..sizes import Assumptions, FixedSizeNeededError, Size, Sizes, assuming
@@ -52,10 +51,16 @@ class Plan:
         self._backward[given, spreads].append((assumptions, found))
         return found
 
+    def retire(self, fault: NotNativeError) -> None:
+        """Later calls take another target, or the loop."""
+        self.fault = fault
+        self.passed.clear()
+
     def launches_more_than_the_loop(self) -> bool:
-        """Without a program, a write in place to a part of a tensor becomes several copies."""
-        ours = sum(launches(node) for loop in self.loops for node in loop.inner.nodes)
-        return ours > self.forward.recording.loop_launches
+        """In torch, a write in place to a part of a tensor becomes several copies."""
+        return (
+            sum(loop.inner.launches for loop in self.loops) > self.forward.recording.loop_launches
+        )
 
     def gradients(
         self,

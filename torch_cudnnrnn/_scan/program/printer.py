@@ -1,7 +1,7 @@
 """Writes a program as text. In an index, `row` counts the rows of the batch."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -11,12 +11,17 @@ from .views import Buffer, Role, View
 _INDICES = "ijklmn"
 
 
-def program_text(program: Program) -> str:
+def names_of(buffers: Iterable[Buffer]) -> dict[Buffer, str]:
     names, counts = {}, Counter[Role]()
-    for buffer in program.buffers:
+    for buffer in buffers:
         stem = "t" if buffer.role is Role.SCRATCH else buffer.role.name.lower()
         names[buffer] = f"{stem}{counts[buffer.role]}"
         counts[buffer.role] += 1
+    return names
+
+
+def program_text(program: Program) -> str:
+    names = names_of(program.buffers)
     lines = [f"batch {program.batch}"]
     lines += [_declaration(buffer, name) for buffer, name in names.items() if not _is_const(buffer)]
     for phase in Phase:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from ..errors import NotNativeError
 from ..graph.nodes import Node, ancestors
-from ..plan.cache import Planned
 from ..plan.staged_loop import StagedLoop
 from ..sizes import resolved
+from .planned import Job
 
 _UNREMARKABLE = ("getitem", "clone", "full", "constant")
 
@@ -17,15 +17,23 @@ def describe_loop(problem: NotNativeError) -> str:
     return f"Not native{' here' * problem.quiet}: {problem}.\nThe step runs as a Python loop."
 
 
-def describe_plan(planned: Planned) -> str:
-    plan, sizes = planned
+def describe_plan(job: Job, with_sources: bool = False) -> str:
+    plan, sizes = job.planned
     forward, recording = plan.forward, plan.forward.recording
-    lines = [f"{forward.staged.inner.summary}.", "Forward"]
-    lines += _rows(forward.staged, [draw.method[:-1] for draw in recording.draws.values()])
+    lines, passes = [f"{forward.staged.inner.summary}."], {"Forward": forward.staged}
+    lines += [f"Not in generated kernels: {job.passed_over}."] * bool(job.passed_over)
+    draws = [draw.method[:-1] for draw in recording.draws.values()]
     if plan.flowing:
-        lines += ["Backward", *_rows(plan.backward(plan.flowing, sizes).staged, [])]
+        passes["Backward"] = plan.backward(plan.flowing, sizes).staged
+    for name, staged in passes.items():
+        lines += [name + f": {staged.inner.schedule}" * bool(staged.inner.schedule)]
+        lines += _rows(staged, draws if staged is forward.staged else [])
+    if plan.flowing:
         kept = resolved(sum(node.numel for node in forward.reserve if node.varying), sizes)
         lines.append(f"Backward keeps {kept} numbers for each step, beside the inputs.")
+    for name, staged in passes.items() if with_sources else ():
+        for number, source in enumerate(staged.inner.sources, 1):
+            lines += ["", f"// {name}, kernel {number}", source]
     return "\n".join(lines)
 
 

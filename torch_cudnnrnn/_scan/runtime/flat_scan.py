@@ -9,13 +9,14 @@ from ..._core import private
 from ..._core.kept_inputs import check_not_freed
 from ..._core.listening import is_listening, listening, note
 from ..capture.explicit import ExplicitStep, Operands
-from ..errors import NotNativeError
+from ..errors import KernelError, NotNativeError
 from ..masks import Masks, masked, with_masks
 from ..observe.obstacles import Obstacles
 from ..plan.cache import plan_for
 from ..plan.first_use import check_before_use
 from ..plan.setting import Setting, autocast_of
 from ..python_loop import run_loop
+from ..targets.choice import targets_for
 from ..trees import FlatStep, Tensors
 from .description import describe_loop, describe_plan
 from .planned import Job, run_planned
@@ -76,15 +77,44 @@ def prepare(
     inputs = [*states, *xs, *tensors]
     check_not_freed(inputs)
     setting = Setting(step, numbers, masks, autocast_of(states[0]), len(states), len(xs))
-    planned = plan_for(setting, inputs, insist or source.is_ours)
-    plan = planned.plan
-    if plan.flowing not in plan.passed:
-        check_before_use(planned, setting, inputs, reverse, plan.flowing, source.real_step())
+    targets, passed_over = targets_for(states[0]), None
+    for target in targets:
+        try:
+            planned = plan_for(setting, inputs, target, insist or source.is_ours)
+            plan = planned.plan
+            if plan.flowing not in plan.passed:
+                check_before_use(
+                    planned, setting, inputs, reverse, plan.flowing, source.real_step()
+                )
+            break
+        except NotNativeError as problem:
+            if target is targets[-1]:
+                raise
+            passed_over = problem.anew()
+    if passed_over and passed_over.is_fault:
+        warn_once(source.owner, passed_over, instead="torch's operations")
     if not plan.batch_is_confirmed:
         if any(masks) and not source.is_ours:
             confirm_batch(setting, inputs)
         plan.batch_is_confirmed = True
-    return Job(planned, setting, reverse, source.before_backward), inputs
+    return Job(planned, setting, reverse, source.before_backward, passed_over), inputs
+
+
+def _on_a_plan(*call: Any) -> list[Tensor]:
+    """Takes the arguments of `prepare`."""
+    if is_explained := is_listening():
+        with listening(None):
+            job, inputs = prepare(*call)
+    else:
+        job, inputs = prepare(*call)
+    try:
+        results = run_planned(job, inputs)
+    except KernelError as error:
+        job.planned.plan.retire(NotNativeError(str(error), is_fault=True))
+        return _on_a_plan(*call)
+    if is_explained:
+        note(describe_plan(job))
+    return results
 
 
 def flat_scan(
@@ -100,13 +130,7 @@ def flat_scan(
     masks = Masks(lengths is not None, resets is not None)
     xs = with_masks(states, xs, lengths, resets, reverse)
     try:
-        if not is_listening():
-            return run_planned(*prepare(source, states, xs, masks, reverse, strict))
-        with listening(None):
-            job, inputs = prepare(source, states, xs, masks, reverse, strict)
-        results = run_planned(job, inputs)
-        note(describe_plan(job.planned))
-        return results
+        return _on_a_plan(source, states, xs, masks, reverse, strict)
     except NotNativeError as raised:
         problem = raised.anew()
     step = source.step_for_loop(problem)

@@ -12,7 +12,7 @@ from ..._core import private
 from ..._core.kept_inputs import check_not_freed, may_change_unseen
 from ..._core.tangents import has_tangent
 from ..._reference.gradients import pull_back
-from ..errors import NotNativeError
+from ..errors import KernelError, NotNativeError
 from ..graph.replay import replaying
 from ..plan.cache import Planned
 from ..plan.first_use import check_before_use
@@ -30,6 +30,7 @@ class Job(NamedTuple):
     setting: Setting
     reverse: bool
     before_backward: Callable[[], None] | None
+    passed_over: NotNativeError | None  # why a better target did not take it
 
 
 def run_planned(job: Job, inputs: Tensors) -> list[Tensor]:
@@ -92,7 +93,7 @@ _apply = super(torch.autograd.Function, _Scan).apply  # type: ignore[misc]
 def _gradients(
     job: Job, inputs: Tensors, reserve: Tensors, needs: Sequence[bool], grads: dict[int, Tensor]
 ) -> dict[int, Tensor]:
-    (plan, sizes), setting, reverse, before_backward = job
+    (plan, sizes), setting, reverse, before_backward, _ = job
     if before_backward:
         before_backward()
     check_not_freed(inputs)
@@ -103,6 +104,8 @@ def _gradients(
                 if (given := frozenset(grads)) not in plan.passed:
                     check_before_use(job.planned, setting, inputs, reverse, given)
                 return plan.gradients(inputs, reserve, grads, reverse, sizes)
+        except KernelError as error:
+            plan.retire(NotNativeError(str(error), is_fault=True))
         except NotNativeError as problem:
             warn_once(setting.step, problem)
     return _by_the_loop(job, inputs, reserve[: len(plan.forward.random)], needs, grads)

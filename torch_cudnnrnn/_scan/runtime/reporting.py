@@ -25,10 +25,15 @@ def is_news(owner: Any, problem: NotNativeError) -> bool:
     return not problem.quiet and str(problem) not in _told_of(owner)
 
 
-def warn_once(owner: Any, problem: NotNativeError, in_full: NotNativeError | None = None) -> None:
+def warn_once(
+    owner: Any,
+    problem: NotNativeError,
+    in_full: NotNativeError | None = None,
+    instead: str = "a Python loop",
+) -> None:
     if is_news(owner, problem):
         _told_of(owner).add(str(problem))
-        text = f"scan runs this step as a Python loop: {in_full or problem}"
+        text = f"scan runs this step as {instead}: {in_full or problem}"
         warnings.warn(text, stacklevel=_users_depth())
 
 

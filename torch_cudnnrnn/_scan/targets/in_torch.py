@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._core.private import has_vmap_rule
 from ..graph.loop import Loop, needed_from
-from ..graph.nodes import Node
+from ..graph.nodes import Node, launches
 from ..sizes import Sizes
 from .target import Values
 
@@ -106,11 +106,12 @@ class TorchLoop:
 
     runs_programs: ClassVar[bool] = False
     block_bytes: ClassVar[int] = 256 << 20  # a block launches every kernel off the cycle again
+    schedule, sources = "", ()
 
     def __init__(self, loop: Loop, axes: Mapping[Node, Any]) -> None:
         self.nodes = [node for node in loop.nodes if node.source in loop.cycle]
-        devices = [f" on {state.device}" for state in loop.carried]  # backward may carry nothing
-        self.summary = "Staged as torch operations" + "".join(devices[:1])
+        self.summary = f"Staged as torch operations on {loop.device}"
+        self.launches = sum(map(launches, self.nodes))
         self._carried, self.axes = loop.carried, axes
         read = dict.fromkeys([*inputs_of(self.nodes), *loop.carried.values()])
         self.inputs = [node for node in read if node not in loop.stateful]

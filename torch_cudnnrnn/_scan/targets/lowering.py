@@ -49,9 +49,9 @@ def _stored(number: Any, dtype: torch.dtype) -> Any:
 
 
 class Lowering:
-    def __init__(self, batch: int, device_type: str, axes: Mapping[Node, Axis | None]) -> None:
+    def __init__(self, batch: int, device: torch.device, axes: Mapping[Node, Axis | None]) -> None:
         """`axes` says where forward had the batch of the streams that backward reads."""
-        self._builder, self._device_type, self._axes = Builder(batch), device_type, axes
+        self._builder, self._device, self._axes = Builder(batch), device, axes
         self._states: dict[Buffer, Buffer] = {}
         self.values: dict[Node, Any] = {}
 
@@ -61,7 +61,7 @@ class Lowering:
     def _check_tensor(self, node: Node) -> None:
         if node.shape is None:
             return
-        if node.dtype not in DTYPES or node.device.type != self._device_type:
+        if node.dtype not in DTYPES or not (node.device == self._device or node.is_host_number):
             raise UnsupportedError(f"is not native for {node.dtype} on {node.device}")
         if 0 in node.shape or len(node.shape) > MOST_RANK:
             raise UnsupportedError(f"is not native for the shape {list(node.shape)}")

@@ -15,15 +15,15 @@ class Placement:
     """The program, the `nodes` that it computes, and where it has the batch of each."""
 
     def __init__(
-        self, loop: Loop, axes: Mapping[Node, Axis | None], device_type: str, most_weights: int
+        self, loop: Loop, axes: Mapping[Node, Axis | None], is_for_torch: Callable[[Node], bool]
     ) -> None:
-        """Off the cycle, products with more than `most_weights` are left to torch."""
-        self._loop, self._most_weights, self._in_torch = loop, most_weights, set[Node]()
+        """`is_for_torch` is asked about each node off the cycle."""
+        self._loop, self._is_for_torch, self._in_torch = loop, is_for_torch, set[Node]()
         left_out = None
         # Whenever torch has been given more, what depends on that must be lowered again.
         while left_out != len(self._in_torch):
             left_out = len(self._in_torch)
-            lowering = Lowering(loop.batch, device_type, axes)
+            lowering = Lowering(loop.batch, loop.device, axes)
             self._lower(lowering)
         self.program = lowering.program()
         self.axes = {n: getattr(value, "axis", None) for n, value in lowering.values.items()}
@@ -41,7 +41,8 @@ class Placement:
                 later.add(node)
                 continue
             try:
-                self._check_size(node)
+                if node not in loop.cycle and self._is_for_torch(node):
+                    raise UnsupportedError("is quicker in torch")
                 lowering.compute(node)
                 self.nodes.append(node)
             except UnsupportedError as problem:
@@ -70,16 +71,6 @@ class Placement:
         for node in needed_from(inner, loop, totals):
             is_hidden = node in loop.hidden or node not in loop.streams
             lowering.write_stream(node, Role.RESERVE if is_hidden else Role.RESULT)
-
-    def _check_size(self, node: Node) -> None:
-        if node.op == "total":
-            weights = [node]
-        else:
-            weights = [n for n in node.inputs if not n.varying and node.name in ("mm", "addmm")]
-        if node not in self._loop.cycle and any(
-            typical(n.numel) > self._most_weights for n in weights
-        ):
-            raise UnsupportedError("is large")
 
     def _leave_to_torch(self, roots: list[Node]) -> bool:
         """Torch gets all that they need and that is free of the state. Says if any was new."""

@@ -14,7 +14,7 @@ from ...graph.nodes import Node
 from ...program.dtypes import INTEGERS
 from ...program.instructions import Check, Constants, Positions, Program
 from ...program.views import Buffer, Role
-from ...sizes import Size, Sizes, resolved
+from ...sizes import Size, Sizes, resolved, typical
 from ..placement import Placement
 from ..target import Values
 from .encode import encode
@@ -32,6 +32,14 @@ _WRITTEN = (Role.RESULT, Role.RESERVE, Role.ROW_TOTAL, Role.TOTAL, Role.STATE)
 _run_program = ops.run_program.default.op
 
 
+def _has_large_weights(node: Node) -> bool:
+    is_product = node.name in ("mm", "addmm")
+    weights = (
+        [node] if node.op == "total" else [n for n in node.inputs if is_product and not n.varying]
+    )
+    return any(typical(n.numel) > _MOST_WEIGHTS for n in weights)
+
+
 def _for_interpreter(program: Program, real: torch.dtype) -> tuple[Program, bool]:
     """Runs the passes, and says whether the result is laid out across the rows."""
     selected = with_interpreters_operations(program, real)
@@ -46,9 +54,10 @@ def _for_interpreter(program: Program, real: torch.dtype) -> tuple[Program, bool
 class InterpretedLoop:
     runs_programs: ClassVar[bool] = True
     block_bytes: ClassVar[int] = 4 << 20  # so that torch's stages stay in cache
+    launches, schedule, sources = 0, "", ()
 
     def __init__(self, loop: Loop, axes: Mapping[Node, Any]) -> None:
-        placement = Placement(loop, axes, "cpu", _MOST_WEIGHTS)
+        placement = Placement(loop, axes, _has_large_weights)
         self.nodes, self.program = placement.nodes, placement.program
         self.axes: Mapping[Node, Any] = placement.axes
         self.dtype = real_type(self.program)

@@ -1,0 +1,1 @@
+"""The target for NVIDIA GPUs, which generates CUDA C++ from a program."""

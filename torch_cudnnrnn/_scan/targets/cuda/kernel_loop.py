@@ -1,0 +1,28 @@
+"""The target of a GPU whose kernels are turned on: it takes the first schedule that fits."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from ...errors import NotNativeError
+from ...graph.loop import Loop
+from ...graph.nodes import Node
+from ..in_torch import TorchLoop
+from .one_launch import OneLaunch
+from .stepwise import Stepwise
+
+
+class KernelLoop:
+    runs_programs: ClassVar[bool] = True
+    block_bytes: ClassVar[int] = TorchLoop.block_bytes
+
+    def __init__(self, loop: Loop, axes: Mapping[Node, Any]) -> None:
+        chosen: OneLaunch | Stepwise
+        try:
+            chosen = OneLaunch(loop, axes)
+        except NotNativeError as problem:
+            chosen = Stepwise(loop, axes, problem)
+        self.nodes, self.inputs, self.outputs = chosen.nodes, chosen.inputs, chosen.outputs
+        self.axes, self.launches, self.run = chosen.axes, chosen.launches, chosen.run
+        self.schedule, self.kernels = chosen.schedule, chosen.kernels
+        self.summary = f"Native, in generated kernels on {loop.device}"
+        self.sources = [kernel.source.text for kernel in self.kernels]

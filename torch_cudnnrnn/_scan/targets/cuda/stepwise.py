@@ -1,0 +1,166 @@
+"""The third schedule: at each step, torch runs the products and whatever we lack, and a generated
+kernel runs all that lies between two of those."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import NotNativeError
+from ...graph.loop import Loop, needed_from
+from ...graph.nodes import Node, ancestors, launches
+from ...program.instructions import Check
+from ...program.values import UnsupportedError
+from ...program.views import Role
+from ...sizes import Sizes
+from ...value_checks import require
+from ..in_torch import evaluate, inputs_of
+from ..lowering import Lowering
+from ..target import Values
+from .kernel import Kernel
+from .one_launch import PRODUCTS, WIDEST, row_width
+
+# A launch of ours costs the host about as much as this many of torch's.
+_LAUNCH_COST = 3
+
+
+class _Division:
+    """Cuts a cycle into parts, which are lists of nodes for torch, or kernels.
+
+    A view belongs to no part. Whichever part reads one makes it, so that it is never stored.
+    """
+
+    def __init__(self, loop: Loop, nodes: Sequence[Node], axes: Mapping[Node, Any]) -> None:
+        self._loop, self.axes = loop, dict(axes)
+        self._views = {node for node in nodes if node.row.view}
+        self._pending = [node for node in nodes if node not in self._views]
+        self._for_torch = {
+            node
+            for node in self._pending
+            if node.name in PRODUCTS or row_width(node, loop.batch) > WIDEST
+        }
+        self.kept = needed_from({*self._pending, *loop.carried}, loop)
+        self.parts: list[list[Node] | Kernel] = []
+        while self._pending:
+            self._add_torch_part()
+            self._add_kernel()
+        self._in_torch([node for node in loop.carried.values() if node in self._views])
+
+    def _base(self, node: Node) -> Node:
+        return self._base(node.args[0]) if node in self._views else node
+
+    def _take(self, accepts: Any) -> list[Node]:
+        """The pending nodes that it accepts, and that need no others."""
+        waiting, taken = set(self._pending), []
+        for node in self._pending:
+            if waiting.isdisjoint(map(self._base, node.inputs)) and accepts(node, taken):
+                waiting.remove(node)
+                taken.append(node)
+        return taken
+
+    def _finish(self, nodes: Collection[Node]) -> None:
+        self._pending = [node for node in self._pending if node not in nodes]
+
+    def _in_torch(self, nodes: Sequence[Node]) -> None:
+        inside = {*nodes, *self._views}
+        outside = {used for node in inside for used in node.inputs} - inside
+        if nodes:
+            self.parts.append([node for node in ancestors(nodes, outside) if node in inside])
+
+    def _add_torch_part(self) -> None:
+        nodes = self._take(lambda node, _: node.source in self._for_torch)
+        self._in_torch(nodes)
+        self._finish(nodes)
+
+    def _add_kernel(self) -> None:
+        lowering = Lowering(self._loop.batch, self._loop.device, self.axes)
+
+        def lower(node: Node, taken: Collection[Node]) -> None:
+            for view in node.inputs:
+                if view in self._views and view not in lowering.values:
+                    try:
+                        lower(view, taken)
+                    except UnsupportedError:  # Torch can make it, unless it is of a value in here.
+                        if self._base(view) in taken:
+                            raise
+            lowering.compute(node)
+
+        def accepts(node: Node, taken: Collection[Node]) -> bool:
+            if node.source not in self._for_torch:
+                try:
+                    lower(node, taken)
+                except UnsupportedError:
+                    self._for_torch.add(node)
+            return node.source not in self._for_torch and node not in self._for_torch
+
+        nodes = self._take(accepts)
+        if sum(map(launches, nodes)) < _LAUNCH_COST:
+            self._for_torch.update(nodes)
+            return
+        self._finish(nodes)
+        later = [*inputs_of(self._pending), *self._loop.carried.values(), *self.kept]
+        for node in [node for node in nodes if node in {*map(self._base, later)}]:
+            lowering.write_stream(node, Role.RESULT)
+        self.axes |= {n: value.axis for n in nodes if hasattr(value := lowering.values[n], "axis")}
+        kernel = Kernel(lowering.program(), self._loop.device, loops=False)
+        self._in_torch([buffer.owner for buffer in kernel.inputs if buffer.owner in self._views])
+        self.parts.append(kernel)
+
+
+class Stepwise:
+    def __init__(self, loop: Loop, axes: Mapping[Node, Any], why: NotNativeError) -> None:
+        self.nodes = [node for node in loop.nodes if node.source in loop.cycle]
+        division = _Division(loop, self.nodes, axes)
+        self._parts, self._carried = division.parts, loop.carried
+        self.axes, self.outputs = division.axes, division.kept
+        self.kernels = [part for part in self._parts if isinstance(part, Kernel)]
+        in_torch = [node for part in self._parts if isinstance(part, list) for node in part]
+        self.launches = sum(map(launches, in_torch)) + len(self.kernels)
+        read = [buffer.owner for kernel in self.kernels for buffer in kernel.inputs]
+        read += [*inputs_of(in_torch), *loop.carried.values()]
+        self.inputs = [node for node in dict.fromkeys(read) if node not in loop.stateful]
+        self.schedule = (
+            f"step by step in {self.launches} launches, {len(self.kernels)} of them generated; "
+            f"not in one, since {why}"
+        )
+
+    def run(
+        self, values: Values, states: dict[Node, Tensor], steps: int, reverse: bool, sizes: Sizes
+    ) -> None:
+        local = {node: values[node] for node in self.inputs}
+        slices = {node: values[node].unbind() for node in self.inputs if node.varying}
+        # A kernel writes what is kept straight into its stream.
+        streams = {
+            buffer: kernel.empty(buffer, sizes, steps)
+            for kernel in self.kernels
+            for buffer in kernel.outputs
+            if isinstance(buffer.owner, Check) or buffer.owner in self.outputs
+        }
+        places = {buffer: stream.unbind() for buffer, stream in streams.items()}
+        written = {buffer.owner: stream for buffer, stream in streams.items()}
+        history: dict[Node, list[Tensor]] = {n: [] for n in self.outputs if n not in written}
+        for t in reversed(range(steps)) if reverse else range(steps):
+            local |= states
+            for node, parts in slices.items():
+                local[node] = parts[t]
+            for part in self._parts:
+                if isinstance(part, list):
+                    evaluate(part, local, sizes)
+                    continue
+                outputs = [
+                    places[b][t] if b in places else part.empty(b, sizes) for b in part.outputs
+                ]
+                part.launch([local[b.owner] for b in part.inputs], sizes, outputs=outputs)
+                local.update(zip([b.owner for b in part.outputs], outputs, strict=True))
+            for node, parts_so_far in history.items():
+                parts_so_far.append(local[node])
+            states |= {old: local[new] for old, new in self._carried.items()}
+        for buffer, stream in streams.items():
+            if isinstance(buffer.owner, Check):
+                require(stream == 0, buffer.owner.failure)
+            else:
+                values[buffer.owner] = stream
+        for node in [*history]:
+            values[node] = torch.stack(history.pop(node)[:: -1 if reverse else 1])
+        states |= {node: state.clone() for node, state in states.items()}
