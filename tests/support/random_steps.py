@@ -39,23 +39,26 @@ _ON_INTEGERS = [
 _FOLDS = [torch.sum, torch.mean, torch.amax, torch.logsumexp]
 _FOLDS += [lambda a, d, k: a.min(d, k).values, lambda a, d, k: (a.abs() + 1).norm(dim=d, keepdim=k)]
 _SIZES = [1, 2, 3, 4, 5, 8, 9, 16, 17, 33]
+# A GPU's kernels change their ways at 32 and 256 elements of a row, and again beyond 2048.
+_WIDE_SIZES = [1, 3, 8, 31, 32, 40, 64, 100, 128, 256, 300]
 
 
 class Source(random.Random):
     def __new__(cls, seed, *others):
         return super().__new__(cls, seed)
 
-    def __init__(self, seed, batch, detach):
+    def __init__(self, seed, batch, detach, wide, device):
         super().__init__(seed)
+        self.sizes, self.device = _WIDE_SIZES if wide else _SIZES, device
         self.batch, self.detach, self.learned = batch, detach, []
         self.generator = torch.Generator().manual_seed(seed)
 
     def size(self):
-        return self.choice([*_SIZES, self.batch])
+        return self.choice([*self.sizes, self.batch])
 
     def tensor(self, *shape, scale=1.0):
         tensor = torch.randn(shape, generator=self.generator, dtype=torch.float64) * scale
-        tensor = tensor.to(torch.get_default_dtype())
+        tensor = tensor.to(self.device, torch.get_default_dtype())
         if self.random() < 0.8:
             self.learned.append(tensor.requires_grad_())
         return tensor
@@ -219,7 +222,7 @@ def noise(a, b, source):
     return source.choice(
         [
             lambda a, b: torch.randn_like(a),
-            lambda a, b: torch.rand(a.shape),
+            lambda a, b: torch.rand(a.shape, device=a.device),
             lambda a, b: F.dropout(torch.ones_like(a), 0.3),
             lambda a, b: torch.bernoulli(a.detach().sigmoid()),
         ]
@@ -235,16 +238,17 @@ MOVES = [
 ]
 
 
-def random_recurrence(seed, moves, steps, batch, detach=True):
+def random_recurrence(seed, moves, steps, batch, detach=True, wide=False, device="cpu"):
     """Returns the step, its initial state, its inputs and all that needs a gradient.
 
     The step's y has its noise as the second part. Given that as more inputs, it draws none.
     """
-    source = Source(seed, batch, detach)
+    source = Source(seed, batch, detach, wide, device)
 
     def shapes():
         ranks = [source.choice([0, 1, 1, 1, 2]) for _ in range(source.randint(1, 2))]
-        return [[min(source.size(), 40 // rank**2) for _ in range(rank)] for rank in ranks]
+        longest = {1: 300, 2: 64} if wide else {1: 40, 2: 10}
+        return [[min(source.size(), longest[rank]) for _ in range(rank)] for rank in ranks]
 
     init = [source.tensor(batch, *shape) for shape in shapes()]
     xs = [source.tensor(steps, batch, *shape) for shape in shapes()]
@@ -254,7 +258,7 @@ def random_recurrence(seed, moves, steps, batch, detach=True):
         move = move if values[i].dim() > 1 or move in (*_ANY_RANK, *ROUGH_MOVES) else binary
         function = move(values[i], values[j], source)
         value = function(values[i], values[j]).detach()
-        if value.dim() <= 4 and value[0].numel() <= 300:
+        if value.dim() <= 4 and value[0].numel() <= (5000 if wide else 300):
             program.append((function, i, j, move is noise))
             values.append(value)
     sources = [source.choice([-1, -1, source.randrange(len(values))]) for _ in init]

@@ -23,7 +23,7 @@ def each(function, *trees):
 
 
 def _rows(mask, a, b):
-    return torch.where(mask.view(-1, *[1] * (a.dim() - 1)), a, b)
+    return torch.where(mask.view(-1, *[1] * (a.dim() - 1)).to(a.device), a, b)
 
 
 def loop(step, state, xs, lengths=None, resets=None, reverse=False):

@@ -5,6 +5,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
+from ..gpu_switch import kernels_are_on
+
 
 def _one_hot(index: Tensor, num_classes: int = -1) -> Tensor:
     """Torch's reads the indices on the host to check them. This one's scatter raises as well."""
@@ -17,7 +19,7 @@ def _group_norm(
     input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Tensor:
     """Torch's decomposition goes by strides, which a program cannot follow."""
-    if not input.is_cpu:
+    if not (input.is_cpu or (input.is_cuda and kernels_are_on())):
         return functional.group_norm(input, num_groups, weight, bias, eps)
     groups, each = input.reshape(len(input), num_groups, -1), (-1, *[1] * (input.dim() - 2))
     y = functional.layer_norm(groups, groups.shape[2:], eps=eps).reshape(input.shape)

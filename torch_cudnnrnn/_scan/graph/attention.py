@@ -1,4 +1,4 @@
-"""Records torch's fused attention for a CPU, which is one opaque operation, as plain ones."""
+"""Records torch's fused attention, which is one opaque operation on each device, as plain ones."""
 
 import math
 from typing import Any
@@ -6,15 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+from .fused import wide
 
 
 def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
     """Several heads of the query may share a head of the keys and values."""
     batch, heads, *rest = shared.shape
-    spread = _wide(shared)[:, :, None].expand(batch, heads, query.shape[1] // heads, *rest)
+    spread = wide(shared)[:, :, None].expand(batch, heads, query.shape[1] // heads, *rest)
     return spread.reshape(batch, query.shape[1], *rest)
 
 
@@ -29,7 +27,7 @@ def _factor(query: Tensor, scale: float | None) -> float:
 
 
 def _scores(query: Tensor, key: Tensor, is_causal: bool, mask: Any, scale: Any) -> Tensor:
-    scores = (_wide(query) * _factor(query, scale)) @ _for_each_head(key, query).mT
+    scores = (wide(query) * _factor(query, scale)) @ _for_each_head(key, query).mT
     if is_causal:
         rows, columns = (torch.arange(n, device=query.device) for n in scores.shape[-2:])
         scores = torch.where(columns <= rows[:, None], scores, -math.inf)
@@ -58,6 +56,22 @@ def forward(
     return output.to(query.dtype), torch.where(log_total == -math.inf, 0, log_total)
 
 
+def _gradients(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, is_causal: bool, mask: Any, scale: Any
+) -> tuple[Tensor, ...]:
+    """Those of the query, the key and the value, and of the scores."""
+    weights, grad = _weights(_scores(query, key, is_causal, mask, scale)), wide(grad)
+    of_weights = grad @ _for_each_head(value, query).mT
+    of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True))
+    of_products = of_scores * _factor(query, scale)
+    return (
+        (of_products @ _for_each_head(key, query)).to(query.dtype),
+        _like_shared(of_products.mT @ wide(query), key),
+        _like_shared(weights.mT @ grad, value),
+        of_scores,
+    )
+
+
 def backward(
     grad: Tensor,
     query: Tensor,
@@ -70,13 +84,51 @@ def backward(
     *,
     attn_mask: Tensor | None = None,
     scale: float | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    weights, grad = _weights(_scores(query, key, is_causal, attn_mask, scale)), _wide(grad)
-    of_weights = grad @ _for_each_head(value, query).mT
-    of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True))
-    of_scores = of_scores * _factor(query, scale)
-    return (
-        (of_scores @ _for_each_head(key, query)).to(query.dtype),
-        _like_shared(of_scores.mT @ _wide(query), key),
-        _like_shared(weights.mT @ grad, value),
-    )
+) -> tuple[Tensor, ...]:
+    return _gradients(grad, query, key, value, is_causal, attn_mask, scale)[:3]
+
+
+# A GPU has three more operators. They differ in the order of their arguments, and they return seeds
+# and lengths that only their own backward would read.
+
+
+def _for_a_gpu(
+    tensors: Any,
+    mask: Any,
+    unread: str,
+    scale: Any,
+    dropout: float = 0,
+    is_causal: bool = False,
+    debug: bool = False,
+) -> Any:
+    """`unread` has a t for each further tensor, and an i for each integer."""
+    if dropout or debug:
+        return NotImplemented
+    found = forward(None, *tensors, dropout, is_causal, attn_mask=mask, scale=scale)
+    return *found, *[0 if kind == "i" else tensors[0].new_zeros(()) for kind in unread]
+
+
+def efficient_forward(draw: Any, *args: Any, scale: Any = None) -> Any:
+    return _for_a_gpu(args[:3], args[3], "tt", scale, *args[5:])
+
+
+def efficient_backward(draw: Any, *args: Any, scale: Any = None) -> Any:
+    mask, wanted, is_causal = args[4], args[10], any(args[11:])
+    *found, of_scores = _gradients(*args[:4], is_causal, mask, scale)
+    return *found, of_scores.sum_to_size(mask.shape).to(mask.dtype) if wanted[3] else None
+
+
+def flash_forward(draw: Any, *args: Any, scale: Any = None) -> Any:
+    return _for_a_gpu(args[:3], None, "ttiittt", scale, *args[3:])
+
+
+def flash_backward(*args: Any, scale: Any = None) -> Any:
+    return _gradients(*args[:4], args[11], None, scale)[:3]
+
+
+def cudnn_forward(draw: Any, *args: Any, scale: Any = None) -> Any:
+    return _for_a_gpu(args[:3], args[3], "ttiittt", scale, *args[5:])
+
+
+def cudnn_backward(draw: Any, *args: Any, scale: Any = None) -> Any:
+    return _gradients(*args[:4], args[14], args[8], scale)[:3]

@@ -18,7 +18,7 @@ from ..program import contractions, elementwise, movements, reductions
 from ..program.elementwise import call, equal, function, scaled, unequal, where
 from ..program.reductions import largest, least, reduction
 from ..program.values import Value
-from . import attention, expansions, noise
+from . import attention, expansions, fused, noise
 
 Rule = Callable[..., Any]
 
@@ -266,6 +266,30 @@ OPERATORS: dict[str, Operator] = {
         draw=attention.forward, many_steps=False
     ),
     "_scaled_dot_product_flash_attention_for_cpu_backward": Operator(expand=attention.backward),
+    # Torch picks these on a GPU alone. The first five are tagged as random too.
+    **{
+        f"_scaled_dot_product_{name}": Operator(draw=rule, many_steps=False)
+        for name, rule in [
+            ("flash_attention", attention.flash_forward),
+            ("efficient_attention", attention.efficient_forward),
+            ("efficient_attention_backward", attention.efficient_backward),
+            ("cudnn_attention", attention.cudnn_forward),
+            ("cudnn_attention_backward", attention.cudnn_backward),
+        ]
+    },
+    "_scaled_dot_product_flash_attention_backward": Operator(expand=attention.flash_backward),
+    **{
+        name: Operator(expand_for_program=rule, many_steps=False)
+        for name, rule in [
+            ("_thnn_fused_lstm_cell", fused.lstm_cell),
+            ("_thnn_fused_lstm_cell_backward_impl", fused.lstm_cell_backward),
+            ("_thnn_fused_gru_cell", fused.gru_cell),
+            ("_thnn_fused_gru_cell_backward", fused.gru_cell_backward),
+            ("_fused_rms_norm", fused.rms_norm),
+            ("_fused_rms_norm_backward", fused.rms_norm_backward),
+            ("cudnn_batch_norm", fused.batch_norm),
+        ]
+    },
     # Torch's decompositions lead from these to the rows above.
     **_rows(
         "celu elu glu hardshrink hardsigmoid hardswish leaky_relu mish softshrink threshold "

@@ -113,7 +113,7 @@ def _trace(
         {i: tracer.node_of(g) for i, g in zip(wanted, found, strict=False) if g is not None},
         reach,
         [inputs.index(node) for node in tracer.read],
-        sum(map(launches, tracer.nodes)),
+        sum(map(launches, tracer.nodes)) - tracer.saved_launches,
     )
 
 

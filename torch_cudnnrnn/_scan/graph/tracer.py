@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._core.private import DispatchMode, storage_identity, written_arguments
 from ..errors import CHANGES_OUTSIDE, NotNativeError
-from .nodes import Node, aten, flattened, map_nodes
+from .nodes import Node, aten, flattened, launches, map_nodes
 from .noise import Draw
 from .operators import AS_WRITTEN, from_draws, is_random, makes_a_shape_from_data, name_of, row_of
 from .trial_noise import TrialNoise
@@ -78,6 +78,7 @@ class RawTracer(Tracer):
         self.random: list[Node] = []  # the draws and the other random results, in order
         self.read: list[Node] = []  # fixed inputs whose number the graph holds
         self.checks: list[Node] = []  # truth values that must hold at every step
+        self.saved_launches = 0  # by the loop, where it has one operator and this has several
         self._inputs: set[Any] = set()
 
     def add_input(self, word: str, tensor: Tensor, varying: bool) -> Node:
@@ -130,9 +131,11 @@ class RawTracer(Tracer):
             self.writes = True
 
     def _random(self, op: Any, args: Any, kwargs: Any) -> Any:
+        before = len(self.nodes)
         with self:
             result = from_draws(op, args, kwargs, self._draw)
         if result is not NotImplemented:
+            self.saved_launches += sum(map(launches, self.nodes[before:])) - 1
             return result
         given = self.as_nodes(args, kwargs)
         result = self.noise.run(op, args, kwargs)

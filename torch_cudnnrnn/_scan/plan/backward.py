@@ -22,15 +22,15 @@ class BackwardPass:
         """`given` are the results that have a gradient. If it `spreads`, the gradient goes on from
         step to step to the states that had none. Otherwise the pass serves a single step."""
         recording, count = forward.recording, forward.state_count
-        reached: set[int] = set()
+        self.spreads, reached = spreads, set[int]()
         for _ in range(count + 1 if spreads else 1):
             for i in given | {state for state in reached if state < count}:
                 reached |= recording.reach[i] & forward.live
-        self._count, self._starts = count, [i for i in range(count) if i in reached]
+        self._count, self.starts = count, [i for i in range(count) if i in reached]
         self._cotangents = cotangents = {
             i: recording.cotangents.get(i)
             or Node("cotangent", like=recording.inputs[i], varying=True)
-            for i in sorted({*given, *self._starts})
+            for i in sorted({*given, *self.starts})
         }
         flowing = {i for i in cotangents if forward.differentiable[i]} if spreads else given
         gradients = {i: forward.gradients[i] for i in sorted(reached) if i in forward.gradients}
@@ -75,7 +75,7 @@ class BackwardPass:
                 shape = resolved(node.shape, sizes) if sizes else node.shape
                 states[node] = torch.zeros(shape, dtype=node.dtype, device=node.device)
         self.staged.run(values, states, steps, not reverse, sizes)
-        found = {i: states[self._cotangents[i]] for i in self._starts}
+        found = {i: states[self._cotangents[i]] for i in self.starts}
         for (i, node), copied in zip(self._wanted.items(), self._copied, strict=True):
             grad = over_steps(values, node, steps) if i in self._streams else values[node]
             found[i] = grad.clone() if copied else grad

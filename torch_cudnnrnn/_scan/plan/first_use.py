@@ -63,7 +63,9 @@ def check_before_use(
             undisturbed(),
             TrialNoise() if plan.forward.random else contextlib.nullcontext(),
         ):
-            verdict = _verdict(trial, _samples(setting, inputs, reverse), _coarsest(planned))
+            # Each of backward's passes must get its turn.
+            steps = max(_STEPS, len(plan.passes(given, planned.sizes)) + 1)
+            verdict = _verdict(trial, _samples(setting, inputs, reverse, steps), _coarsest(planned))
         if real_step and not verdict.obstacle and _knows_init(setting, inputs, real_step):
             reason = "it tells init from an equal state, as `state is init` does"
             verdict = _Verdict(obstacle=NotNativeError(reason))
@@ -91,7 +93,9 @@ def _knows_init(setting: Setting, inputs: Tensors, step: FlatStep) -> bool:
     return False
 
 
-def _samples(setting: Setting, inputs: Tensors, reverse: bool) -> Iterator[list[Tensor]]:
+def _samples(
+    setting: Setting, inputs: Tensors, reverse: bool, steps: int
+) -> Iterator[list[Tensor]]:
     """The first shows the most. The second is the call's own start, which the step must accept."""
     states, xs, fixed = setting.parts([_detached(tensor) for tensor in inputs])
     generator, length = torch.Generator().manual_seed(0), len(xs[0])
@@ -103,9 +107,9 @@ def _samples(setting: Setting, inputs: Tensors, reverse: bool) -> Iterator[list[
         numbers = torch.rand(tensor.shape, generator=generator, device="cpu") / 2 + 0.25
         return torch.empty_like(tensor).copy_(numbers)
 
-    starts = [x[:_STEPS] if length >= _STEPS else torch.cat([x] * _STEPS)[:_STEPS] for x in xs]
+    starts = [x[:steps] if length >= steps else torch.cat([x] * steps)[:steps] for x in xs]
     yield [*map(lively, (*states, *starts)), *fixed]
-    yield [*states, *[x[-_STEPS:] if reverse else x[:_STEPS] for x in xs], *fixed]
+    yield [*states, *[x[-steps:] if reverse else x[:steps] for x in xs], *fixed]
 
 
 def _detached(tensor: Tensor) -> Tensor:

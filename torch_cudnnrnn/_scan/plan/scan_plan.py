@@ -48,7 +48,22 @@ class Plan:
                 return found
         with planning, assuming(sizes) as assumptions:
             found = BackwardPass(self.forward, given, spreads)
+        if self._backward[given, spreads]:  # The checks that have passed were of another one.
+            self.checks_left.clear()
+            self.passed.clear()
         self._backward[given, spreads].append((assumptions, found))
+        return found
+
+    def passes(self, given: Given, sizes: Sizes) -> list[BackwardPass]:
+        """Where zeros would not do for the gradient that a state lacks, backward goes one step at
+        a time, as autograd would, until every such state has one. Then one pass takes the rest."""
+        count, found = self.forward.state_count, list[BackwardPass]()
+        while given:
+            # A gradient that goes round the states for ever is given zeros in the end.
+            if (rest := self.backward(given, sizes)).takes_zeros or len(found) > count:
+                return [*found, rest]
+            found.append(self.backward(given, sizes, spreads=False))
+            given = frozenset([*found[-1].starts, *[i for i in given if i >= count]])
         return found
 
     def retire(self, fault: NotNativeError) -> None:
@@ -70,26 +85,19 @@ class Plan:
         reverse: bool,
         sizes: Sizes,
     ) -> dict[int, Tensor]:
-        """Takes the gradients by the index of a result, and gives them by that of an input.
-
-        Where zeros would not do for the gradient that a state lacks, it goes one step at a time,
-        as autograd would, until every such state has one.
-        """
+        """Takes the gradients by the index of a result, and gives them by that of an input."""
         count, values = self.forward.state_count, self.forward.known_to_backward(inputs, reserve)
-        steps, whole = inputs[count].shape[0], self.backward(frozenset(grads), sizes)
-        if whole.takes_zeros:
-            return whole.run(values, grads, steps, reverse, sizes)
+        steps, passes = inputs[count].shape[0], self.passes(frozenset(grads), sizes)
+        if passes[0].spreads:
+            return passes[0].run(values, grads, steps, reverse, sizes)
         of_ys = {i: grad for i, grad in grads.items() if i >= count}
         of_states = {i: grad for i, grad in grads.items() if i < count}
         found: dict[int, Tensor] = {}
-        done = 0
-        while done < steps and (given := frozenset([*of_states, *of_ys])):
-            # A gradient that goes round the states for ever is given zeros in the end.
-            rest = self.backward(given, sizes).takes_zeros or done > count
-            length = steps - done if rest else 1
+        for done, backward in enumerate(passes[:steps]):
+            length = steps - done if backward.spreads else 1
             first = done if reverse else steps - done - length
             span = slice(first, first + length)
-            piece = self.backward(given, sizes, rest).run(
+            piece = backward.run(
                 of_steps(values, done, length, not reverse),
                 of_states | {i: grad[span] for i, grad in of_ys.items()},
                 *(length, reverse, sizes),
@@ -102,5 +110,4 @@ class Plan:
                 if i not in found:
                     found[i] = grad.new_zeros(steps, *grad.shape[1:])
                 found[i][span] = grad
-            done += length
         return found | of_states

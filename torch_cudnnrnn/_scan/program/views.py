@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..sizes import quotient
+from ..sizes import quotient, typical
 
 Shape = tuple[int, ...]
 
@@ -80,6 +80,13 @@ class View(NamedTuple):
     shape: Shape
     strides: Shape
     row_stride: int = 0  # within a tensor; every row has scratch of its own
+
+    @property
+    def fills_buffer(self) -> bool:
+        """Whether it covers its buffer, once."""
+        order = sorted(range(len(self.shape)), key=lambda dim: -typical(self.strides[dim]))
+        covered = math.prod(self.shape) == self.buffer.width
+        return covered and self.strides == dense_strides(self.shape, order)
 
     def permute(self, order: Sequence[int]) -> "View":
         shape, strides = (

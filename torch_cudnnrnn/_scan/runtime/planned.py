@@ -101,7 +101,10 @@ def _gradients(
         try:
             with private.no_autocast() if private.any_autocast() else _AS_IT_IS:
                 # Each set of results with gradients has a backward pass of its own.
-                if (given := frozenset(grads)) not in plan.passed:
+                given = frozenset(grads)
+                if sizes:  # At other sizes it may be a new one.
+                    plan.passes(given, sizes)
+                if given not in plan.passed:
                     check_before_use(job.planned, setting, inputs, reverse, given)
                 return plan.gradients(inputs, reserve, grads, reverse, sizes)
         except KernelError as error:

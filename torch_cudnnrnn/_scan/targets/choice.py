@@ -1,20 +1,13 @@
 """The targets for each kind of device."""
 
-import os
-
-import torch
 from torch import Tensor
 
+from ..gpu_switch import kernels_are_on
 from .cpu.interpreted_loop import InterpretedLoop
 from .in_torch import TorchLoop
 from .target import InnerLoop
 
 TARGETS: dict[str, tuple[type[InnerLoop], ...]] = {"cpu": (InterpretedLoop,)}
-
-
-def kernels_are_on() -> bool:
-    """A bad access cannot be recovered from, so they wait to be asked until a GPU has run them."""
-    return os.environ.get("TORCH_CUDNNRNN_GPU_KERNELS") == "1" and torch.version.cuda is not None
 
 
 def targets_for(tensor: Tensor) -> tuple[type[InnerLoop], ...]:

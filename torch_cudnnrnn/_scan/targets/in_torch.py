@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,7 +11,9 @@ from torch import Tensor
 from ..._core.private import has_vmap_rule
 from ..graph.loop import Loop, needed_from
 from ..graph.nodes import Node, launches
+from ..graph.operators import is_impure
 from ..sizes import Sizes
+from .straight_line import Call, StraightLine
 from .target import Values
 
 
@@ -101,6 +103,47 @@ class OffCycle:
             segment.run(values, steps, reverse, sizes)
 
 
+class StepByStep:
+    """Goes round a cycle with a function of one step, and keeps the history of some values."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        lines: Sequence[Node | Call],
+        kept: Sequence[Node],
+        places: Sequence[Hashable] = (),
+    ) -> None:
+        """The lines may also read `places`, which like a stream have a tensor for each step."""
+        nodes = [line for line in lines if isinstance(line, Node)]
+        read = [used for line in lines for used in line.inputs if isinstance(used, Node)]
+        read += loop.carried.values()
+        self.inputs = [node for node in dict.fromkeys(read) if node not in loop.stateful]
+        self._fixed = [node for node in self.inputs if not node.varying]
+        self._streams = [*[node for node in self.inputs if node.varying], *places]
+        self._states, self._kept = [*loop.carried], kept
+        given = [*self._fixed, *self._states, *self._streams]
+        self._step = StraightLine(given, lines, [*loop.carried.values(), *kept])
+        # It saves time on each operation, but a user's operator could keep a tensor made in it.
+        self._in_inference_mode = not any(is_impure(node.op) for node in nodes)
+
+    def run(
+        self, values: Any, states: dict[Node, Tensor], steps: int, reverse: bool, sizes: Sizes
+    ) -> None:
+        step = functools.partial(self._step.at(sizes), *[values[node] for node in self._fixed])
+        count, order = len(self._states), slice(None, None, -1 if reverse else 1)
+        found, history = tuple(states[node] for node in self._states), []
+        with torch.inference_mode() if self._in_inference_mode else contextlib.nullcontext():
+            slices = [values[key].unbind()[order] for key in self._streams]
+            for inputs in zip(*slices, strict=True) if slices else [()] * steps:
+                found = step(*found[:count], *inputs)
+                history.append(found[count:])
+        columns = [*zip(*history[order], strict=True)]
+        del history
+        for node in reversed(self._kept):
+            values[node] = torch.stack(columns.pop())
+        states |= {node: last.clone() for node, last in zip(self._states, found, strict=False)}
+
+
 class TorchLoop:
     """The target of a device that runs no programs: torch's operations, one step at a time."""
 
@@ -111,26 +154,7 @@ class TorchLoop:
     def __init__(self, loop: Loop, axes: Mapping[Node, Any]) -> None:
         self.nodes = [node for node in loop.nodes if node.source in loop.cycle]
         self.summary = f"Staged as torch operations on {loop.device}"
-        self.launches = sum(map(launches, self.nodes))
-        self._carried, self.axes = loop.carried, axes
-        read = dict.fromkeys([*inputs_of(self.nodes), *loop.carried.values()])
-        self.inputs = [node for node in read if node not in loop.stateful]
+        self.axes, self.launches = axes, sum(map(launches, self.nodes))
         self.outputs = needed_from({*self.nodes, *loop.carried}, loop)
-
-    def run(
-        self, values: Values, states: dict[Node, Tensor], steps: int, reverse: bool, sizes: Sizes
-    ) -> None:
-        local = {node: values[node] for node in self.inputs}
-        slices = {node: values[node].unbind() for node in self.inputs if node.varying}
-        history: dict[Node, list[Tensor]] = {node: [] for node in self.outputs}
-        for t in reversed(range(steps)) if reverse else range(steps):
-            local |= states
-            for node, parts in slices.items():
-                local[node] = parts[t]
-            evaluate(self.nodes, local, sizes)
-            for node, parts_so_far in history.items():
-                parts_so_far.append(local[node])
-            states |= {old: local[new] for old, new in self._carried.items()}
-        for node in self.outputs:
-            values[node] = torch.stack(history.pop(node)[:: -1 if reverse else 1])
-        states |= {node: state.clone() for node, state in states.items()}
+        cycle = StepByStep(loop, self.nodes, self.outputs)
+        self.inputs, self.run = cycle.inputs, cycle.run

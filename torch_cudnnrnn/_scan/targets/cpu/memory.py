@@ -1,6 +1,5 @@
 """Gives a program's scratch its places, so that little is copied and little is live."""
 
-import math
 from collections import defaultdict
 from typing import Any
 
@@ -8,17 +7,9 @@ import torch
 
 from ...program.dtypes import INTEGERS
 from ...program.instructions import Instruction, Phase, Program
-from ...program.views import Buffer, Role, View, dense_strides
-from ...sizes import typical
+from ...program.views import Buffer, Role, View
 
 ON_CYCLE = "on the cycle"  # owns the scratch that holds one step, where the rest holds a block
-
-
-def _fills(view: View) -> bool:
-    """Whether it covers its buffer, once."""
-    order = sorted(range(len(view.shape)), key=lambda dim: -typical(view.strides[dim]))
-    covered = math.prod(view.shape) == view.buffer.width
-    return covered and view.strides == dense_strides(view.shape, order)
 
 
 def _can_move(copy: Instruction, across_rows: bool) -> bool:
@@ -31,7 +22,7 @@ def _can_move(copy: Instruction, across_rows: bool) -> bool:
         source.buffer.role is Role.SCRATCH
         and (alike or source.buffer.width == result.row_stride == 1)
         and source.strides == result.strides
-        and _fills(source)
+        and source.fills_buffer
     )
 
 

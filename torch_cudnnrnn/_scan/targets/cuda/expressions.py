@@ -82,8 +82,5 @@ class Index:
     def __mod__(self, other: Any) -> Any:
         return 0 if other == 1 else self._with("%", other, _PRODUCT)
 
-    def __rfloordiv__(self, other: int) -> Any:
-        return Index(str(other)) // self
-
     def clip(self, max: Any) -> "Index":
         return Index(f"min({self}, {max})")

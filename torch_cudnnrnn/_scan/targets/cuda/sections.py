@@ -5,6 +5,7 @@ every run gives the same bits.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...program.builder import copying, scratch
@@ -38,7 +39,7 @@ def sections_of(program: Program) -> Sections:
 
     places: dict[Buffer, View] = {}
     terms: dict[Buffer, list[Buffer]] = defaultdict(list)
-    for found in program.instructions:
+    for found in _with_pieces_stored(program.instructions):
         if (total := found.result.buffer).role in _TOTALS:
             place = places.setdefault(total, found.result.without_repeats())
             term = scratch(found.result.without_repeats().shape, total.dtype)
@@ -61,6 +62,27 @@ def sections_of(program: Program) -> Sections:
             place = place._replace(buffer=by_rows, row_stride=total.width)
         last.append(copying(place, carry.whole()))
     return Sections(first, [*starts, *step], last)
+
+
+def _with_pieces_stored(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    """Where pieces are joined and then stored, each goes from its lane straight to the tensor."""
+    writers: dict[Buffer, list[Instruction]] = defaultdict(list)
+    for found in instructions:
+        result, source = found.result, found.inputs[0]
+        pieces = writers[source.buffer]
+        writers[result.buffer].append(found)
+        is_stored_whole = (
+            found.operation == "copy"
+            and result.buffer.is_tensor
+            and source.strides == result.strides
+            and source.fills_buffer
+        )
+        if not is_stored_whole or len(pieces) < 2:
+            yield found
+            continue
+        for piece in pieces:
+            place = piece.result._replace(buffer=result.buffer, row_stride=result.row_stride)
+            yield piece._replace(result=place._replace(offset=place.offset + result.offset))
 
 
 def _flat(buffer: Buffer) -> View:

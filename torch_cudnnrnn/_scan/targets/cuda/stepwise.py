@@ -4,7 +4,6 @@ kernel runs all that lies between two of those."""
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...errors import NotNativeError
@@ -12,11 +11,12 @@ from ...graph.loop import Loop, needed_from
 from ...graph.nodes import Node, ancestors, launches
 from ...program.instructions import Check
 from ...program.values import UnsupportedError
-from ...program.views import Role
+from ...program.views import Buffer, Role
 from ...sizes import Sizes
 from ...value_checks import require
-from ..in_torch import evaluate, inputs_of
+from ..in_torch import StepByStep, inputs_of
 from ..lowering import Lowering
+from ..straight_line import Call
 from ..target import Values
 from .kernel import Kernel
 from .one_launch import PRODUCTS, WIDEST, row_width
@@ -26,7 +26,7 @@ _LAUNCH_COST = 3
 
 
 class _Division:
-    """Cuts a cycle into parts, which are lists of nodes for torch, or kernels.
+    """Cuts a cycle into parts, each a node for torch or a kernel.
 
     A view belongs to no part. Whichever part reads one makes it, so that it is never stored.
     """
@@ -41,7 +41,7 @@ class _Division:
             if node.name in PRODUCTS or row_width(node, loop.batch) > WIDEST
         }
         self.kept = needed_from({*self._pending, *loop.carried}, loop)
-        self.parts: list[list[Node] | Kernel] = []
+        self.parts: list[Node | Kernel] = []
         while self._pending:
             self._add_torch_part()
             self._add_kernel()
@@ -65,8 +65,8 @@ class _Division:
     def _in_torch(self, nodes: Sequence[Node]) -> None:
         inside = {*nodes, *self._views}
         outside = {used for node in inside for used in node.inputs} - inside
-        if nodes:
-            self.parts.append([node for node in ancestors(nodes, outside) if node in inside])
+        made = set(self.parts)
+        self.parts += [n for n in ancestors(nodes, outside) if n in inside and n not in made]
 
     def _add_torch_part(self) -> None:
         nodes = self._take(lambda node, _: node.source in self._for_torch)
@@ -108,18 +108,42 @@ class _Division:
         self.parts.append(kernel)
 
 
+def _launching(kernel: Kernel, placed: Sequence[Buffer]) -> Call:
+    """The `placed` outputs go straight into their streams, whose pieces follow the inputs."""
+    count = len(kernel.inputs)
+
+    def launch(sizes: Sizes, *given: Tensor) -> Sequence[Tensor]:
+        pieces = iter(given[count:])
+        outputs = [next(pieces) if b in placed else kernel.empty(b, sizes) for b in kernel.outputs]
+        return kernel.launch(given[:count], sizes, outputs=outputs)
+
+    inputs = [*[buffer.owner for buffer in kernel.inputs], *placed]
+    return Call(launch, inputs, [buffer.owner for buffer in kernel.outputs])
+
+
 class Stepwise:
     def __init__(self, loop: Loop, axes: Mapping[Node, Any], why: NotNativeError) -> None:
         self.nodes = [node for node in loop.nodes if node.source in loop.cycle]
         division = _Division(loop, self.nodes, axes)
-        self._parts, self._carried = division.parts, loop.carried
         self.axes, self.outputs = division.axes, division.kept
-        self.kernels = [part for part in self._parts if isinstance(part, Kernel)]
-        in_torch = [node for part in self._parts if isinstance(part, list) for node in part]
-        self.launches = sum(map(launches, in_torch)) + len(self.kernels)
-        read = [buffer.owner for kernel in self.kernels for buffer in kernel.inputs]
-        read += [*inputs_of(in_torch), *loop.carried.values()]
-        self.inputs = [node for node in dict.fromkeys(read) if node not in loop.stateful]
+        self.kernels = [part for part in division.parts if isinstance(part, Kernel)]
+        self._placed = {
+            buffer: kernel
+            for kernel in self.kernels
+            for buffer in kernel.outputs
+            if isinstance(buffer.owner, Check) or buffer.owner in self.outputs
+        }
+        lines = [
+            _launching(part, [b for b in part.outputs if b in self._placed])
+            if isinstance(part, Kernel)
+            else part
+            for part in division.parts
+        ]
+        written = [buffer.owner for buffer in self._placed]
+        stacked = [node for node in self.outputs if node not in written]
+        self._cycle = StepByStep(loop, lines, stacked, [*self._placed])
+        self.inputs = self._cycle.inputs
+        self.launches = sum(launches(line) if isinstance(line, Node) else 1 for line in lines)
         self.schedule = (
             f"step by step in {self.launches} launches, {len(self.kernels)} of them generated; "
             f"not in one, since {why}"
@@ -128,39 +152,12 @@ class Stepwise:
     def run(
         self, values: Values, states: dict[Node, Tensor], steps: int, reverse: bool, sizes: Sizes
     ) -> None:
-        local = {node: values[node] for node in self.inputs}
-        slices = {node: values[node].unbind() for node in self.inputs if node.varying}
-        # A kernel writes what is kept straight into its stream.
-        streams = {
-            buffer: kernel.empty(buffer, sizes, steps)
-            for kernel in self.kernels
-            for buffer in kernel.outputs
-            if isinstance(buffer.owner, Check) or buffer.owner in self.outputs
-        }
-        places = {buffer: stream.unbind() for buffer, stream in streams.items()}
-        written = {buffer.owner: stream for buffer, stream in streams.items()}
-        history: dict[Node, list[Tensor]] = {n: [] for n in self.outputs if n not in written}
-        for t in reversed(range(steps)) if reverse else range(steps):
-            local |= states
-            for node, parts in slices.items():
-                local[node] = parts[t]
-            for part in self._parts:
-                if isinstance(part, list):
-                    evaluate(part, local, sizes)
-                    continue
-                outputs = [
-                    places[b][t] if b in places else part.empty(b, sizes) for b in part.outputs
-                ]
-                part.launch([local[b.owner] for b in part.inputs], sizes, outputs=outputs)
-                local.update(zip([b.owner for b in part.outputs], outputs, strict=True))
-            for node, parts_so_far in history.items():
-                parts_so_far.append(local[node])
-            states |= {old: local[new] for old, new in self._carried.items()}
+        streams = {b: kernel.empty(b, sizes, steps) for b, kernel in self._placed.items()}
+        local: dict[Any, Tensor] = {**values, **streams}
+        self._cycle.run(local, states, steps, reverse, sizes)
         for buffer, stream in streams.items():
             if isinstance(buffer.owner, Check):
                 require(stream == 0, buffer.owner.failure)
             else:
-                values[buffer.owner] = stream
-        for node in [*history]:
-            values[node] = torch.stack(history.pop(node)[:: -1 if reverse else 1])
-        states |= {node: state.clone() for node, state in states.items()}
+                local[buffer.owner] = stream
+        values |= {node: local[node] for node in self.outputs}
