@@ -6,7 +6,7 @@ CHECK := PYTHONPATH=scripts $(BIN)/python -m checks.
 CPP_FILES = $(shell find csrc scripts tests -name '*.h' -o -name '*.cpp') \
 	torch_cudnnrnn/_scan/targets/cuda/prelude.cuh
 
-.PHONY: build demo test test-slow lint format sanitize matrix sweep check-kernels check-libraries check-install check-aarch64 check-threads check-pretrained check-macos check-windows wheel cudnn-costs benchmark clean
+.PHONY: build demo test test-slow test-emulated lint format sanitize matrix sweep check-kernels check-libraries check-install check-aarch64 check-threads check-pretrained check-macos check-windows wheel cudnn-costs benchmark clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -37,6 +37,10 @@ test: build $(VENV)/test.installed
 
 test-slow: build $(VENV)/test.installed
 	$(PYTEST) -m slow $(ARGS)
+
+# Scan's tests again, with its CUDA kernels on the emulator in place of the CPU's interpreter.
+test-emulated: build $(VENV)/test.installed
+	$(PYTEST) --emulated tests/scan -m "not slow and not interpreter" -k "not avx2 and not portable" $(ARGS)
 
 lint: $(VENV)/build.installed $(VENV)/lint.installed
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
-"""Checks the cuDNN back end on a GPU, offline and in under ten minutes, and writes a JSON report.
+"""Checks cuDNN's back end and scan's kernels on a GPU, in under ten minutes, and writes a report.
 
-Needs torch, numpy, pytest, hypothesis, setuptools, ninja, a C++ compiler and CUDA's headers. Each
+It works offline. It needs torch, numpy, pytest, hypothesis, setuptools, ninja, a C++ compiler and CUDA's headers. Each
 step runs in a process of its own, so that no failure or crash stops the others, and records each
 result as it comes, so that a timeout loses only what was still to run.
 """
@@ -27,11 +27,13 @@ SHARES = {
     "build": 0,  # it may take all the time, as nothing runs without it
     "environment.describe": 10,
     "suite": 170,
+    "kernels.sanitized": 90,
     "accuracy.every_algorithm": 50,
     "sizes.reserve_against_bound": 15,
-    "speed.against_torch": 90,
+    "kernels.speed": 110,
+    "kernels.against_jax": 40,
+    "speed.against_torch": 60,
     "speed.dropout": 15,
-    "speed.scan": 40,
     **{
         f"unknowns.{name}": 8
         for name in ("clipping", "skip_input", "determinism", "packed_capture", "huge_gates")
@@ -122,7 +124,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, default=Path("gpu_report.json"))
     parser.add_argument(
-        "--rehearse", action="store_true", help="use the host stand-in, which says nothing of cuDNN"
+        "--rehearse",
+        action="store_true",
+        help="use the stand-in and the emulator in place of a GPU",
     )
     parser.add_argument("--only", nargs="+", choices=SHARES, metavar="STEP")
     arguments = parser.parse_args()

@@ -28,6 +28,10 @@ BACK_ENDS = ["cpu", "stand_in", "cuda"]
 INSTRUCTION_SETS = ops.cpu_targets(None)[1:]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--emulated", action="store_true", help="run scan's tests on CUDA kernels")
+
+
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
         return  # The workers of xdist inherit the cache below, and so share their cold compiles.

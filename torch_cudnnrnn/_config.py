@@ -8,6 +8,7 @@ from ._accelerate import is_accelerated
 from ._core.native import build_record, ops
 from ._core.version import __version__
 from ._cudnn import runtime
+from ._scan.gpu_switch import kernels_are_on
 
 
 def _cudnn_status() -> str:
@@ -30,6 +31,7 @@ def show_config() -> None:
         "CPU engine": f"{in_use} (of {', '.join(available)}), {torch.get_num_threads()} threads",
         "accelerate": "on" if is_accelerated() else "off",
         "cuDNN back end": _cudnn_status(),
+        "scan on a GPU": "generated kernels" if kernels_are_on() else "torch's operations",
     }
     for name, value in rows.items():
         print(f"{name + ':':16}{value}")

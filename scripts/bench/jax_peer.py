@@ -32,8 +32,9 @@ def _outputs(weights: Any, init: Any, xs: Any) -> Any:
 def layer_norm_lstm_runner(case: Case, mode: str) -> Run:
     shape = (*case.xs.shape[:2], case.init[0].shape[1])
     grad = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    device = jax.devices(case.xs.device.type)[0]
     given = jax.tree.map(
-        lambda t: jax.device_put(t.detach().numpy(), jax.devices("cpu")[0]),
+        lambda t: jax.device_put(t.detach().cpu().numpy(), device),
         (case.learned, case.init, case.xs, grad),
     )
 
@@ -43,4 +44,6 @@ def layer_norm_lstm_runner(case: Case, mode: str) -> Run:
             return [_outputs(weights, init, xs)]
         return jax.vjp(lambda weights: _outputs(weights, init, xs), weights)[1](grad)[0]
 
+    if case.xs.is_cuda:  # A download would be timed too.
+        return lambda: jax.block_until_ready(compute(*given))
     return lambda: [np.asarray(result) for result in compute(*given)]

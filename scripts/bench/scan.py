@@ -19,9 +19,9 @@ from .recurrences import CASES, Case, layer_norm_lstm, loop, stock_cell
 from .timing import Contender, heading, row, summary, time_in_turn
 from .workload import Run, check_values, grad_mode
 
-_MODES = ("infer", "train")
+MODES = ("infer", "train")
 _BY_NAME = {make.__name__: make for make in CASES}
-_JAX_SHAPES = [(200, 1, 64, 128), (100, 16, 32, 64), (128, 8, 64, 256), (64, 64, 128, 256)]
+JAX_SHAPES = [(200, 1, 64, 128), (100, 16, 32, 64), (128, 8, 64, 256), (64, 64, 128, 256)]
 _native = functools.partial(cr.scan, strict=True)
 
 
@@ -72,10 +72,10 @@ def _times(mode: str, ours: Run, theirs: Run, threads: int, rounds: int) -> tupl
 
 def report_scan(threads: int, rounds: int) -> None:
     heading("scan against the Python loop", "step", "infer, ms", "vs loop", "train, ms", "vs loop")
-    ratios: dict[str, list[float]] = {mode: [] for mode in _MODES}
+    ratios: dict[str, list[float]] = {mode: [] for mode in MODES}
     for name in _BY_NAME:
         cells, case = [], make_case(name)
-        for mode in _MODES:
+        for mode in MODES:
             _check_in_float64(name, mode)
             runs = runner(_native, case, mode), runner(loop, case, mode)
             ours, theirs = _times(mode, *runs, threads, rounds)
@@ -89,14 +89,14 @@ def report_scan(threads: int, rounds: int) -> None:
 
 
 def _report_built_in(threads: int, rounds: int) -> None:
-    heading("Time of stock_cell over that of cr.LSTM", "T, B, I, H", *_MODES)
-    for sizes in [(128, 8, 64, 128), *_JAX_SHAPES]:
+    heading("Time of stock_cell over that of cr.LSTM", "T, B, I, H", *MODES)
+    for sizes in [(128, 8, 64, 128), *JAX_SHAPES]:
         case = stock_cell(*sizes)
         layer = cr.LSTM(*sizes[2:])
         layer.load_state_dict(dict(zip(layer.state_dict(), case.learned, strict=True)))
         built_in = case._replace(step=layer, learned=list(layer.parameters()))
         ratios = []
-        for mode in _MODES:
+        for mode in MODES:
             ours = runner(_native, case, mode)
             theirs = runner(lambda layer, _, xs: layer(xs)[::-1], built_in, mode)
             with grad_mode(mode):
@@ -110,10 +110,10 @@ def _report_jax(threads: int, rounds: int) -> None:
     from .jax_peer import layer_norm_lstm_runner
 
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-    heading("Layer-norm LSTM against jax.lax.scan under jit", "T, B, I, H", *_MODES)
+    heading("Layer-norm LSTM against jax.lax.scan under jit", "T, B, I, H", *MODES)
     ratios = []
-    for sizes in _JAX_SHAPES:
-        for mode in _MODES:
+    for sizes in JAX_SHAPES:
+        for mode in MODES:
             short, case = layer_norm_lstm(8, *sizes[1:]), layer_norm_lstm(*sizes)
             with grad_mode(mode):
                 check_values(
@@ -161,14 +161,14 @@ def report_scan_costs(threads: int, rounds: int) -> None:
         "Other costs of scan",
         "step",
         "first call, s",
-        *(f"one step, {mode}, in steps of the loop" for mode in _MODES),
+        *(f"one step, {mode}, in steps of the loop" for mode in MODES),
         "peak training memory over the loop's",
     )
     imports = []
     for name in _BY_NAME:
         with_import, first = in_new_process(_first_calls, name, threads)
         imports.append(with_import)
-        fixed = [_fixed_cost(name, mode, threads, rounds) for mode in _MODES]
+        fixed = [_fixed_cost(name, mode, threads, rounds) for mode in MODES]
         peaks = [in_new_process(_training_peak, name, n, threads, {}) for n in (True, False)]
         costs = (f"{ours / step:.1f} ({ours * 1e6:.0f} us)" for ours, step in fixed)
         row(name, f"{first:.1f}", *costs, f"{peaks[0] / peaks[1]:.2f}")

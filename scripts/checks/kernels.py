@@ -27,8 +27,6 @@ from torch_cudnnrnn._scan.graph.replay import replaying
 from torch_cudnnrnn._scan.plan.forward import ForwardPass
 from torch_cudnnrnn._scan.runtime.planned import run_planned
 from torch_cudnnrnn._scan.targets.cuda import nvrtc
-from torch_cudnnrnn._scan.targets.cuda.kernel_loop import KernelLoop
-from torch_cudnnrnn._scan.targets.in_torch import TorchLoop
 
 STEPS = 4
 # As a share of a tensor's largest element, by the coarsest dtype among a step's tensors.
@@ -139,7 +137,7 @@ def _keeping_noise() -> Iterator[list[torch.Tensor]]:
 def _check_pass(case: Case, architecture: int, usages: list[Usage]) -> str:
     """Prints a row for each kernel, and returns the launches and the error."""
     device = emulator.EmulatedGpu(emulator.LIMITS[architecture])
-    with emulator.as_gpu(device, (KernelLoop, TorchLoop)):
+    with emulator.as_gpu(device, emulator.AS_ON_A_GPU):
         job = prepared(ScanCall(*case.call()))[0]
         if job.passed_over:
             raise job.passed_over

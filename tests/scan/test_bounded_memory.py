@@ -15,6 +15,7 @@ import torch_cudnnrnn as cr
 from torch_cudnnrnn._scan.capture.step_graph import StepGraph
 from torch_cudnnrnn._scan.plan.staged_loop import StagedLoop
 from torch_cudnnrnn._scan.targets.cpu.interpreted_loop import InterpretedLoop
+from torch_cudnnrnn._scan.targets.cuda.kernel_loop import KernelLoop
 from torch_cudnnrnn._scan.targets.in_torch import TorchLoop
 
 
@@ -66,8 +67,8 @@ def test_compiled_scans_keep_no_graph():
 def blocks(request, monkeypatch):
     """Makes the blocks small. It gives the list of their lengths."""
     lengths, run = [], StagedLoop._run_block
-    monkeypatch.setattr(InterpretedLoop, "block_bytes", 3000)
-    monkeypatch.setattr(TorchLoop, "block_bytes", 3000)
+    for target in InterpretedLoop, TorchLoop, KernelLoop:
+        monkeypatch.setattr(target, "block_bytes", 3000)
     monkeypatch.setattr(StagedLoop, "_run_block", lambda *a: lengths.append(a[3]) or run(*a))
     with without_interpreter() if request.param == "in torch" else torch.enable_grad():
         yield lengths

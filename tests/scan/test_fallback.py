@@ -58,6 +58,7 @@ NOT_NATIVE = {
 
 
 @pytest.mark.parametrize("reason", NOT_NATIVE)
+@pytest.mark.interpreter
 def test_it_takes_the_loop_and_says_why_once(reason):
     step, init, xs = NOT_NATIVE[reason], learn(4, 4), learn(4, 4, 4)
     with warnings.catch_warnings(record=True) as caught:
@@ -195,6 +196,7 @@ def test_bad_input(arguments, options, message, strict):
         cr.scan(*arguments, **options, strict=strict)
 
 
+@pytest.mark.interpreter
 def test_explain_sorts_the_work():
     embed, cell, head = nn.Embedding(9, 4), nn.Linear(8, 4), nn.Linear(4, 2)
 

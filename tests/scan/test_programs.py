@@ -16,6 +16,8 @@ from torch_cudnnrnn._scan.explain import prepared
 from torch_cudnnrnn._scan.targets.cpu import interpreted_loop
 from torch_cudnnrnn._scan.targets.cpu.encode import Kind
 
+pytestmark = pytest.mark.interpreter
+
 STEPS = 3
 WORDS = st.integers(-2, 12) | st.sampled_from([60, 2**41, -(2**41), 2**63 - 1, -(2**63)])
 EDITS = st.lists(

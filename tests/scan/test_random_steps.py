@@ -3,9 +3,9 @@ import contextlib
 import pytest
 import torch
 from cases import threaded
-from hypothesis import Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from random_steps import MOVES, ROUGH_MOVES, integers, random_recurrence
+from random_steps import MOVES, ROUGH_MOVES, draw_options, fewer, integers, random_recurrence
 from scan_oracle import check, tensors_in, without_interpreter
 
 import torch_cudnnrnn as cr
@@ -17,28 +17,13 @@ PROGRAMS = st.lists(st.sampled_from(MOVES), min_size=2, max_size=9)
 DIVISIONS = st.tuples(st.integers(1, 4), st.integers(0, 3), st.integers(1, 7))
 
 
-def fewer(share):
-    """Tracing an example takes about a second, so shrinking one would take many minutes."""
-    return settings(max_examples=max(1, settings().max_examples // share), phases=[Phase.generate])
-
-
-def draw_options(seed, steps, batch):
-    generator = torch.Generator().manual_seed(seed)
-    lengths = torch.randint(steps + 1, (batch,), generator=generator)
-    resets = torch.rand(steps, batch, generator=generator) < 0.3
-    return {
-        "lengths": lengths if seed % 3 == 1 else None,
-        "resets": resets if seed % 5 == 1 else None,
-        "reverse": seed % 2 == 1,
-    }
-
-
 @fewer(3)
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
     [(torch.float64, 1e-9), pytest.param(torch.float32, 2e-3, marks=pytest.mark.slow)],
 )
 @given(SEEDS, PROGRAMS, st.integers(1, 5), st.sampled_from([1, 2, 3, 4, 9, 17, 40]), DIVISIONS)
+@pytest.mark.interpreter
 def test_values_and_gradients_on_every_instruction_set(
     dtype, tolerance, seed, moves, steps, batch, division
 ):

@@ -84,6 +84,7 @@ def test_two_equal_calls_draw_their_own_noise():
     )
 
 
+@pytest.mark.interpreter
 def test_a_step_that_is_not_native_still_compiles_whole():
     def run(xs, scan=cr.scan):
         return scan(lambda h, x: (torch.tanh(h - h.mean(0) + x), h), xs[0], xs)

@@ -70,6 +70,7 @@ def test_division_by_zero_raises_as_in_the_loop():
         cr.scan(lambda n, x: (n // x + 7, n), torch.tensor([100]), divisors)
 
 
+@pytest.mark.interpreter
 def test_the_text_of_a_program():
     weight = learn(4, 4)
 

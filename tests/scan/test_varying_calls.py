@@ -113,6 +113,7 @@ def test_size_arithmetic_that_no_trace_shows(name):
         check(step, learn(2, 3), learn(3, 2, length), tolerance=1e-7)
 
 
+@pytest.mark.interpreter
 def test_a_size_that_cannot_be_planned_spoils_no_other():
     def step(h, x):
         return torch.tanh(F.pad(h, (2, -2)) + x), h
@@ -171,6 +172,7 @@ def test_a_step_that_needs_a_plan_for_each_call_takes_the_loop_until_it_settles(
 
 
 @pytest.mark.filterwarnings("ignore:scan runs this step")
+@pytest.mark.interpreter
 def test_a_failure_is_remembered_for_all_sizes(monkeypatch):
     def work(step):
         with counting_work() as counts:

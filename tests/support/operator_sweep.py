@@ -13,6 +13,7 @@ import random
 import sys
 import warnings
 
+import emulator
 import torch
 from scan_oracle import loop, without_interpreter
 from torch.testing._internal.common_methods_invocations import op_db
@@ -216,6 +217,7 @@ def main():
     parser.add_argument("--most", type=int, help="take at most so many cases of each operator")
     parser.add_argument("--traced", action="store_true", help="capture each step with Dynamo")
     parser.add_argument("--mapped", action="store_true", help="put every sample under vmap")
+    parser.add_argument("--kernels", action="store_true", help="run CUDA kernels, on the emulator")
     options, counts = parser.parse_args(), collections.Counter()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -224,11 +226,13 @@ def main():
             continue
         counts["operators"] += 1
         cases = list(enumerate(cases_of(op, options.seed)))
+        cases = [(i, case) for i, case in cases if case[2] or not options.kernels]
         for index, case in random.Random(0).sample(cases, min(len(cases), options.most or 10**9)):
             case = (case[0], "before", False, case[3]) if options.mapped else case
             try:
-                counts[compare(op, *case, traced=options.traced)] += 1
-            except Exception as error:
+                with emulator.installed() if options.kernels else contextlib.nullcontext():
+                    counts[compare(op, *case, traced=options.traced)] += 1
+            except (Exception, emulator.Fault) as error:
                 counts["FAILED"] += 1
                 print(
                     op.full_name, index, case[1:], " ".join(repr(error).split())[:300], flush=True

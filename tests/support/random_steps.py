@@ -8,6 +8,7 @@ import math
 import random
 
 import torch
+from hypothesis import Phase, settings
 from torch.nn import functional as F
 
 _UNARY = [
@@ -236,6 +237,22 @@ MOVES = [
     *_ANY_RANK,
     *[linear, per_sequence, between_values, fold, normalise, cut, join, rearrange, edit_in_place],
 ]
+
+
+def fewer(share):
+    """Tracing an example takes about a second, so shrinking one would take many minutes."""
+    return settings(max_examples=max(1, settings().max_examples // share), phases=[Phase.generate])
+
+
+def draw_options(seed, steps, batch):
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(steps + 1, (batch,), generator=generator)
+    resets = torch.rand(steps, batch, generator=generator) < 0.3
+    return {
+        "lengths": lengths if seed % 3 == 1 else None,
+        "resets": resets if seed % 5 == 1 else None,
+        "reverse": seed % 2 == 1,
+    }
 
 
 def random_recurrence(seed, moves, steps, batch, detach=True, wide=False, device="cpu"):

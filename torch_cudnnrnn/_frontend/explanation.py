@@ -44,7 +44,8 @@ def explain_module(
 def _init_and_xs(args: Any, kwargs: Any) -> tuple[Any, ...]:
     """Returns nothing unless the arguments are these two, by position or under these names."""
     names = ("init", "xs")[len(args) :]
-    fits = len(args) <= 2 and kwargs.keys() == set(names)
+    own = {"source"} if isinstance(kwargs.get("source"), bool) else set()  # explain's, for a step
+    fits = len(args) <= 2 and kwargs.keys() - own == set(names)
     return (*args, *[kwargs[name] for name in names]) if fits else ()
 
 

@@ -1,13 +1,10 @@
 """Speed against torch on the same device, as its time over ours. The default comes first."""
 
 import dataclasses
-import functools
 import statistics
 import time
 
 import torch
-from bench.recurrences import loop
-from bench.scan import make_case, runner
 from bench.workload import Run, Workload, check_values, grad_mode, load_workloads
 
 import torch_cudnnrnn as cr
@@ -16,7 +13,6 @@ from . import Entries, attempt
 
 _SHAPES = ["silero-vad-step", "dprnn", "recurrent-ppo", "deepar", "g2p-encoder"]
 _STACK = Workload("stack", "LSTM", 70, 40, 650, 650, layers=3, modes=["train"])
-_STEPS = ["stock_cell", "layer_norm_lstm", "scalar_lstm", "crf_partition"]
 _ROUNDS, _CALLS = 5, 4
 
 
@@ -76,21 +72,3 @@ def dropout(device: str) -> Entries:
         yield f"{workload.name}, against torch.nn", _speed_up(dropping, "train", "auto", True)
         cost = _ratio(_ours(dropping, "train"), _ours(plain, "train"), device)
         yield f"{workload.name}, our time over ours without dropout", cost
-
-
-def scan(device: str) -> Entries:
-    """Against the Python loop, on 32 steps."""
-
-    def speed_up(name: str, mode: str) -> float:
-        with torch.device(device):
-            case = make_case(name, 32)
-        ours, theirs = (
-            runner(f, case, mode) for f in (functools.partial(cr.scan, strict=True), loop)
-        )
-        with grad_mode(mode):
-            check_values(name, ours, theirs, 1e-3)
-            return _ratio(theirs, ours, device)
-
-    for name in _STEPS:
-        for mode in ("train", "infer"):
-            yield f"{name}, {mode}", attempt(speed_up, name, mode)

@@ -20,10 +20,12 @@ from unittest import mock
 
 import torch
 
-from torch_cudnnrnn._scan.plan import cache
+from torch_cudnnrnn._scan import masks, value_checks
+from torch_cudnnrnn._scan.plan import cache, first_use
 from torch_cudnnrnn._scan.targets.choice import TARGETS
 from torch_cudnnrnn._scan.targets.cuda import gpu
 from torch_cudnnrnn._scan.targets.cuda.kernel_loop import KernelLoop
+from torch_cudnnrnn._scan.targets.in_torch import TorchLoop
 
 _HERE = Path(__file__).parent
 _BUILT = _HERE.parents[2] / "build" / "emulator"
@@ -42,6 +44,7 @@ LIMITS = {
 ROOMY = LIMITS[90]._replace(multiprocessors=2)
 CRAMPED = ROOMY._replace(registers=24 * _KB, shared_bytes=5 * _KB)  # weights and scratch overflow
 WITHOUT_CACHE = ROOMY._replace(registers=0, shared_bytes=1 * _KB, l2_bytes=0)  # so step by step
+AS_ON_A_GPU = KernelLoop, TorchLoop
 
 
 class Fault(BaseException):
@@ -156,6 +159,15 @@ def as_gpu(device, targets=(KernelLoop,)):
         mock.patch.object(cache, "_plans", type(cache._plans)()),  # A plan holds its GPU.
     ):
         yield device
+
+
+@contextlib.contextmanager
+def as_if_captured():
+    """Tells scan that a CUDA graph is being recorded."""
+    with contextlib.ExitStack() as stack:
+        for module in first_use, masks, value_checks:
+            stack.enter_context(mock.patch.object(module, "is_captured", lambda tensor: True))
+        yield
 
 
 def installed(limits=ROOMY):

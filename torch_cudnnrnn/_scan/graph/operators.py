@@ -300,7 +300,7 @@ OPERATORS: dict[str, Operator] = {
         "native_group_norm_backward binary_cross_entropy_backward "
         "binary_cross_entropy_with_logits huber_loss huber_loss_backward mse_loss "
         "mse_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss block_diag "
-        "channel_shuffle pixel_shuffle pixel_unshuffle rot90",
+        "channel_shuffle pixel_shuffle pixel_unshuffle rot90 _native_batch_norm_legit_no_training",
         Operator(decomposes=True),
     ),
     **_rows(

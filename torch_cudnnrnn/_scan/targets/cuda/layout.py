@@ -84,8 +84,10 @@ class Layout:
             matrix.bytes_of(matrix.chunks - matrix.in_registers - matrix.in_shared)
             for matrix in self.matrices.values()
         )
-        room = (limits.shared_bytes - self.shared_weights) // max(1, self.shared_per_row)
-        self.most_rows = min(self.threads // lanes, room // self.least_rows * self.least_rows)
+        self.most_rows = self.threads // lanes
+        if self.shared_per_row:
+            room = (limits.shared_bytes - self.shared_weights) // self.shared_per_row
+            self.most_rows = min(self.most_rows, room // self.least_rows * self.least_rows)
 
     def _choose_early(self, tasks: Iterable[Task], registers: int) -> int:
         """Streams are loaded a step ahead, and fixed tensors once. Returns the registers taken."""

@@ -137,5 +137,5 @@ class Source:
         else:
             yield from ["constexpr int n = 0;", *step]
         yield from statements.of(layout.last)
-        if layout.barriers:
-            yield self._barrier
+        if any(place.copies == 2 for place in layout.places.values()):
+            yield self._barrier  # The next row starts with the first copy, which may be in use.

@@ -10,7 +10,7 @@ is planned with the first is therefore what is written with the second.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,8 @@ FOLDS = frozenset(["sum", "prod", "amax", "amin", "contract"])
 USUAL_LANES, _MOST_LANES = 256, 512
 # A lane keeps up to so many results of an instruction in registers, and unrolls so many terms.
 _MOST_SLOTS, _MOST_UNROLLED_TERMS = 4, 16
+_MOST_SUMS = 8  # the slots of a product, which are short-lived
+_SHUFFLE_COST, _BARRIER_COST = 4, 30  # in multiplications
 _LEAST_TERMS = 8  # for a lane, below which a shuffle costs more than it saves
 _MOST_COPIES, _SMALL_MATRIX = 4, 1 << 15
 
@@ -125,7 +127,8 @@ class Task:
     @property
     def slots(self) -> int:
         """How many results a lane holds in registers. With 0 it goes through them in a loop."""
-        return self.rounds if isinstance(self.outputs, int) and self.rounds <= _MOST_SLOTS else 0
+        most = _MOST_SLOTS if self.packed is None else _MOST_SUMS
+        return self.rounds if isinstance(self.outputs, int) and self.rounds <= most else 0
 
     @property
     def terms(self) -> int:
@@ -233,14 +236,27 @@ def _weights_of(task: Task) -> int | None:
     return None
 
 
+def _cost_of_product(task: Task) -> tuple[bool, int]:
+    """Lanes that are left over waste both time and room for weights, and groups can fill them."""
+    joining = _SHUFFLE_COST * (task.group.bit_length() - 1)
+    # A group's results do not lie where the next instruction wants them.
+    cost = task.rounds * (ceil_div(task.depth, task.group) + joining) + _BARRIER_COST * bool(
+        joining
+    )
+    return not task.slots, cost
+
+
 def _group(task: Task) -> int:
     outputs, depth = typical(task.outputs), typical(task.depth)
     if outputs == 1:
         return min(task.lanes, power_of_two(depth))
+    if task.packed is not None:
+        groups = [1 << bit for bit in range(min(task.lanes, WARP).bit_length())]
+        return min(groups, key=lambda group: _cost_of_product(replace(task, group=group)))
     group = 1
     while 2 * group * outputs <= task.lanes and depth >= 2 * group * _LEAST_TERMS:
         group *= 2
-    if task.packed is None and any(
+    if any(
         found.has_adjacent_terms for found in task.inputs if not (found.is_weight and _is_few(task))
     ):
         # If adjacent lanes took adjacent results, they would all wait for one bank of memory.

@@ -1,0 +1,195 @@
+"""Scan's generated kernels: under compute-sanitizer, and timed. The suite checks their values.
+
+Run as a module, this file is the job that the sanitizer watches.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from unittest import mock
+
+import torch
+from bench.recurrences import CASES, Case, loop
+from bench.scan import JAX_SHAPES, MODES, make_case, runner
+from bench.workload import Run, check_values
+
+import torch_cudnnrnn as cr
+from torch_cudnnrnn._scan import gpu_switch
+
+from . import NEEDS_GPU, Entries, attempt
+
+_native = functools.partial(cr.scan, strict=True)
+_ROUNDS, _ROUND_SECONDS = 3, 0.01
+# The least geometric mean, and the least of any case, of the peer's time over ours.
+_TARGETS = {"loop": (20, 2), "loop in a graph": (4, 1), "jax": (3, 1)}
+_TOOLS = "memcheck", "racecheck", "synccheck"
+
+
+@contextlib.contextmanager
+def _kernels(device: str, on: bool = True) -> Iterator[None]:
+    """A rehearsal runs them on the emulator."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, {gpu_switch.VARIABLE: str(int(on))}))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("error", "scan runs this step as")
+        if device != "cuda":
+            emulator, oracle = map(importlib.import_module, ("emulator", "scan_oracle"))
+            stack.enter_context(emulator.installed() if on else oracle.without_interpreter())
+        yield
+
+
+def _grad_mode(mode: str) -> Any:
+    """A graph captured in inference mode would leave the generator unfit for a later capture."""
+    return torch.set_grad_enabled(mode == "train")
+
+
+def _case(name: str, device: str, *sizes: int) -> Case:
+    with torch.device(device):
+        return make_case(name, *sizes) if device == "cuda" else make_case(name, 3, 2, 4, 8)
+
+
+def _watched_job(device: str) -> None:
+    """Every schedule, and rows that share a block or wait for one."""
+    cases = [(make.__name__, 3, 3) for make in CASES]
+    cases += [
+        ("layer_norm_lstm", 2, 2, 4, 1024),
+        ("attentional_gru", 2, 3001),
+        ("stock_cell", 2, 300),
+    ]
+    with _kernels(device):
+        for name, *sizes in cases:
+            runner(_native, _case(name, device, *sizes), "train")()
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def _under_sanitizer(tool: str) -> str:
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
+    command += ["--kernel-name", "kne=run", "--kernel-name", "kne=pack"]
+    # In torch's large blocks, an access beyond a tensor would go unseen.
+    variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    done = subprocess.run(
+        [*command, sys.executable, "-m", __name__], env=variables, capture_output=True, text=True
+    )
+    return (done.stdout[:2000] + done.stderr[-2000:]) if done.returncode else "passed"
+
+
+def sanitized(device: str) -> Entries:
+    if device != "cuda":
+        _watched_job(device)
+        yield "answer", NEEDS_GPU
+        return
+    if not shutil.which("compute-sanitizer"):
+        yield "answer", "compute-sanitizer is not installed"
+        return
+    with ThreadPoolExecutor() as pool:
+        outcomes = dict(zip(_TOOLS, pool.map(_under_sanitizer, _TOOLS), strict=True))
+    if any("Device not supported" in outcome for outcome in outcomes.values()):
+        yield "answer", "compute-sanitizer does not work on this machine"
+        return
+    yield from outcomes.items()
+    if set(outcomes.values()) != {"passed"}:
+        sys.exit("compute-sanitizer failed")
+
+
+def _microseconds(runs: dict[str, Run], device: str) -> dict[str, float]:
+    """For a call, with the host's time and the wait for the device. The runs take turns."""
+
+    def timed(run: Run, calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    # The first calls repeat the first-use check.
+    first = {name: min(timed(run, 1) for _ in range(4)) for name, run in runs.items()}
+    calls = {name: max(1, int(_ROUND_SECONDS / seconds)) for name, seconds in first.items()}
+    rounds = [{name: timed(runs[name], calls[name]) for name in runs} for _ in range(_ROUNDS)]
+    return {name: round(statistics.median(r[name] for r in rounds) * 1e6, 1) for name in runs}
+
+
+def _graphed(run: Run) -> Run:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run()
+    with torch.cuda.graph(graph, stream=stream):
+        run()
+    return graph.replay
+
+
+def _check(name: str, mode: str, device: str, *sizes: int) -> None:
+    """On a few steps, since some of the cells are chaotic."""
+    short = _case(name, device, 4, *sizes[1:])
+    check_values(name, runner(_native, short, mode), runner(loop, short, mode), 1e-3)
+
+
+def _against_loops(name: str, mode: str, device: str) -> dict[str, Any]:
+    case = _case(name, device)
+    with _grad_mode(mode), _kernels(device):
+        _check(name, mode, device)
+        runs = {"ours": runner(_native, case, mode), "loop": runner(loop, case, mode)}
+        if device == "cuda":
+            runs |= {f"{key} in a graph": _graphed(run) for key, run in runs.items()}
+        found = _microseconds(runs, device)
+    with _grad_mode(mode), _kernels(device, on=False):
+        found |= _microseconds({"without kernels": runner(cr.scan, case, mode)}, device)
+    ratios = {key: round(found[key] / found["ours"], 2) for key in found.keys() & _TARGETS}
+    ratios["loop, without kernels"] = round(found["loop"] / found["without kernels"], 2)
+    return {"microseconds": found, "ratios": ratios}
+
+
+def _against_jax(sizes: tuple[int, ...], mode: str, device: str) -> dict[str, Any]:
+    from bench.jax_peer import layer_norm_lstm_runner
+
+    case = _case("layer_norm_lstm", device, *sizes)
+    with _grad_mode(mode), _kernels(device):
+        _check("layer_norm_lstm", mode, device, *sizes)
+        runs = {"ours": runner(_native, case, mode), "jax": layer_norm_lstm_runner(case, mode)}
+        found = _microseconds(runs, device)
+    return {"microseconds": found, "ratios": {"jax": round(found["jax"] / found["ours"], 2)}}
+
+
+def _with_summaries(entries: Entries) -> Entries:
+    """A summary follows each entry, so that a timeout leaves one of what had been measured."""
+    ratios: dict[str, list[float]] = {}
+    failed = []
+    for key, found in entries:
+        yield key, found
+        failed += [key] * isinstance(found, str)
+        for peer, ratio in found["ratios"].items() if isinstance(found, dict) else ():
+            ratios.setdefault(peer, []).append(ratio)
+            mean, worst = round(statistics.geometric_mean(ratios[peer]), 2), min(ratios[peer])
+            summary = {"cases": len(ratios[peer]), "geometric mean": mean, "worst": worst}
+            yield f"against {peer}", summary | {"targets": _TARGETS.get(peer, (1, 1))}
+    if failed:
+        sys.exit(f"These raised: {'; '.join(failed)}")
+
+
+def speed(device: str) -> Entries:
+    cases = [(make.__name__, mode) for make in CASES for mode in MODES]
+    return _with_summaries((", ".join(c), attempt(_against_loops, *c, device)) for c in cases)
+
+
+def against_jax(device: str) -> Entries:
+    if not importlib.util.find_spec("jax"):
+        return iter([("answer", "JAX is not installed")])
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # It would take most of the memory.
+    cases = [(sizes, mode) for sizes in JAX_SHAPES for mode in MODES]
+    return _with_summaries((f"{c[0]}, {c[1]}", attempt(_against_jax, *c, device)) for c in cases)
+
+
+if __name__ == "__main__":
+    _watched_job("cuda")
