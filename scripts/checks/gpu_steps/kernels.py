@@ -75,7 +75,7 @@ def _watched_job(device: str) -> None:
 
 def _under_sanitizer(tool: str) -> str:
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
-    command += ["--kernel-name", "kne=run", "--kernel-name", "kne=pack"]
+    command += ["--kernel-name", "kns=cudnnrnn_"]
     # In torch's large blocks, an access beyond a tensor would go unseen.
     variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(

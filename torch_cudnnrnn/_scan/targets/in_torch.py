@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..._core.private import has_vmap_rule
 from ..graph.loop import Loop, needed_from
@@ -41,12 +42,27 @@ def _serves_many_steps(node: Node) -> bool:
     )
 
 
+def _is_linear_layer(node: Node) -> bool:
+    if node.name not in ("mm", "addmm") or node.kwargs or len(node.args) != 2 + (node.name != "mm"):
+        return False
+    *bias, _, weights = node.args
+    return not weights.varying and all(not b.varying and len(b.shape) == 1 for b in bias)
+
+
+def _takes_streams(node: Node) -> bool:
+    """Whether it needs no vmap, which costs as much as ten operations, to have time in front."""
+    if node.row.broadcasts and node.shape:
+        return all(len(used.shape) == len(node.shape) for used in node.inputs if used.varying)
+    return node.row.takes_streams or _is_linear_layer(node)
+
+
 class _Segment:
     """Nodes that run together: under one vmap if `mapped`, and otherwise step by step."""
 
     def __init__(self, nodes: Sequence[Node], wanted: Collection[Node], mapped: bool) -> None:
         self._nodes, self._mapped = nodes, mapped
-        self._takes_streams = all(node.row.takes_streams for node in nodes)
+        self._takes_streams = mapped and all(map(_takes_streams, nodes))
+        self._linear_layers = set(filter(_is_linear_layer, nodes if self._takes_streams else ()))
         self._wanted = [node for node in nodes if node in wanted]
         self._streams = [node for node in inputs_of(nodes) if node.varying]
         last_user = {used: node for node in nodes for used in node.inputs}
@@ -58,7 +74,11 @@ class _Segment:
     def _one_step(self, values: Values, sizes: Sizes, *slices: Any) -> tuple[Tensor, ...]:
         local = values | dict(zip(self._streams, slices, strict=True))
         for node in self._nodes:
-            local[node] = node.evaluate(local.__getitem__, sizes)
+            if node in self._linear_layers:
+                *bias, x, weights = [local[arg] for arg in node.args]
+                local[node] = functional.linear(x, weights.t(), *bias)
+            else:
+                local[node] = node.evaluate(local.__getitem__, sizes)
             for dead in self._freed[node]:
                 del local[dead]
         return tuple(local[node] for node in self._wanted)
@@ -67,7 +87,7 @@ class _Segment:
         streams = [values[node] for node in self._streams]
         step = functools.partial(self._one_step, values, sizes)
         found: Any = None
-        if self._mapped and self._takes_streams:
+        if self._takes_streams:
             found = step(*streams)
         elif self._mapped and steps > 1:
             # Some rules refuse some arguments. A true error comes again below.

@@ -14,7 +14,7 @@ from ...sizes import Sizes, resolved
 from . import gpu
 from .expressions import as_word
 from .layout import Layout, is_by_value
-from .source import PACKING_THREADS, Source
+from .source import PACK, PACKING_THREADS, RUN, Source
 from .tasks import ceil_div
 
 _MOST_WORDS = 4096 // 8  # of a kernel's parameters
@@ -44,11 +44,11 @@ class Kernel:
 
     @functools.cached_property
     def _run(self) -> Any:
-        return self._gpu.function(self.source.text, "run")
+        return self._gpu.function(self.source.text, RUN)
 
     @functools.cached_property
     def _pack(self) -> Any:
-        return self._gpu.function(self.source.text, "pack")
+        return self._gpu.function(self.source.text, PACK)
 
     def _at(self, sizes: Sizes) -> _Sized:
         if (found := self._by_sizes.get(sizes)) is None:

@@ -1,7 +1,7 @@
 """Writes a layout as CUDA C++, which depends on neither the length nor the batch.
 
-`run` takes rows through all their steps. A block has `blockDim.y` rows at a time, each with its own
-lanes and scratch. `pack` lays out the weights for it beforehand.
+One kernel takes rows through all their steps. A block has `blockDim.y` rows at a time, each with its own
+lanes and scratch. Another lays out the weights for it beforehand.
 """
 
 import functools
@@ -17,6 +17,7 @@ from .statements import CHUNK, ROUND, Lines, Statements, block
 from .tasks import WARP
 
 PACKING_THREADS = 256
+RUN, PACK = "cudnnrnn_scan", "cudnnrnn_pack"  # as a profiler shows them
 
 
 @functools.cache
@@ -35,8 +36,8 @@ class Source:
         self.words += len(self.operands.timed) + len(self.operands.numbers)
         lines = [f"constexpr int kLanes = {layout.lanes};", ""]
         lines += [f"struct Arguments {{ Int words[{self.words}]; }};"]
-        lines += self._kernel("pack", PACKING_THREADS, packing) if packing else []
-        lines += self._kernel("run", layout.threads, rows)
+        lines += self._kernel(PACK, PACKING_THREADS, packing) if packing else []
+        lines += self._kernel(RUN, layout.threads, rows)
         self.text = prelude() + "\n" + "\n".join(lines) + "\n"
 
     def _kernel(self, name: str, threads: int, body: Iterable[str]) -> list[str]:
