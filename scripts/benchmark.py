@@ -12,6 +12,7 @@ from bench.growth import report_memory, report_resets, report_scaling
 from bench.options import report_options
 from bench.scan import report_scan, report_scan_costs
 from bench.scan_growth import report_scan_growth
+from bench.scan_staged import report_scan_staged
 from bench.serving import report_frozen, report_stream
 from bench.speed import report_speed
 from bench.sweep import report_sweep
@@ -33,6 +34,7 @@ OTHER_SECTIONS = [
     "scan",
     "scan-costs",
     "scan-growth",
+    "scan-staged",
     "options",
     "frozen",
     "stream",
@@ -86,6 +88,7 @@ def main() -> None:
         report_scan,
         report_scan_costs,
         report_scan_growth,
+        report_scan_staged,
         report_options,
         functools.partial(report_frozen, load_workloads(arguments.shapes)),
         report_stream,

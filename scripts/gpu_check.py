@@ -1,8 +1,8 @@
 """Checks cuDNN's back end and scan's kernels on a GPU, in under ten minutes, and writes a report.
 
-It works offline. It needs torch, numpy, pytest, hypothesis, setuptools, ninja, a C++ compiler and CUDA's headers. Each
-step runs in a process of its own, so that no failure or crash stops the others, and records each
-result as it comes, so that a timeout loses only what was still to run.
+It works offline. It needs torch, numpy, pytest, hypothesis, setuptools, ninja, a C++ compiler and
+CUDA's headers. Each step runs in a process of its own, so that no failure or crash stops the
+others, and records each result as it comes, so that a timeout loses only what was still to run.
 """
 
 import argparse

@@ -186,7 +186,7 @@ def main() -> int:
     if not cases:
         parser.error(f"{arguments.steps} has no such CASES")
 
-    usages, failed, without_kernels = list[Usage](), [], []
+    usages, failed, without_kernels = list[Usage](), list[str](), list[str]()
     for make in cases:
         try:
             check_case(make, [*arguments.sm], usages)

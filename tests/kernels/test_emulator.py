@@ -16,7 +16,8 @@ class Planted(emulator.EmulatedGpu):
         self._change = change
 
     def function(self, source, name):
-        assert (changed := self._change(source)) != source
+        changed = self._change(source)
+        assert changed != source
         return super().function(changed, name)
 
 

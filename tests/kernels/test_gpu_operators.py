@@ -74,6 +74,12 @@ def _kernels():
     def unread(kinds):
         return [0 if kind == "i" else torch.zeros(()) for kind in kinds]
 
+    def with_mask(kinds):
+        def forward(q, k, v, mask, keeps_totals, dropout=0, is_causal=False, scale=None):
+            return attend(q, k, v, mask, is_causal, scale), *unread(kinds)
+
+        return forward
+
     return {
         "_thnn_fused_lstm_cell": cell(torch.lstm_cell, 4),
         "_thnn_fused_lstm_cell_backward_impl": lstm_backward,
@@ -87,10 +93,7 @@ def _kernels():
             gradients(lambda x, gain: plain_rms(x, shape, gain), [x, gain], grad)
         ),
         "cudnn_batch_norm": lambda *a: (*torch.native_batch_norm(*a), torch.zeros(0).byte()),
-        "_scaled_dot_product_efficient_attention": lambda q, k, v, mask, _, p=0, causal=False, scale=None: (
-            attend(q, k, v, mask, causal, scale),
-            *unread("ttt"),
-        ),
+        "_scaled_dot_product_efficient_attention": with_mask("ttt"),
         "_scaled_dot_product_efficient_attention_backward": lambda *a, scale=None: tuple(
             of_attention(a, a[4], any(a[11:]), scale)
         ),
@@ -101,10 +104,7 @@ def _kernels():
         "_scaled_dot_product_flash_attention_backward": lambda *a, scale=None: tuple(
             of_attention(a, None, a[11], scale)[:3]
         ),
-        "_scaled_dot_product_cudnn_attention": lambda q, k, v, mask, _, p=0, causal=False, scale=None: (
-            attend(q, k, v, mask, causal, scale),
-            *unread("tttiittt"),
-        ),
+        "_scaled_dot_product_cudnn_attention": with_mask("tttiittt"),
         "_scaled_dot_product_cudnn_attention_backward": lambda *a, scale=None: tuple(
             of_attention(a, a[8], a[14], scale)[:3]
         ),

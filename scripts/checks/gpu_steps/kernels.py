@@ -60,7 +60,7 @@ def _case(name: str, device: str, *sizes: int) -> Case:
 
 def _watched_job(device: str) -> None:
     """Every schedule, and rows that share a block or wait for one."""
-    cases = [(make.__name__, 3, 3) for make in CASES]
+    cases: list[Any] = [(make.__name__, 3, 3) for make in CASES]
     cases += [
         ("layer_norm_lstm", 2, 2, 4, 1024),
         ("attentional_gru", 2, 3001),
@@ -120,7 +120,7 @@ def _microseconds(runs: dict[str, Run], device: str) -> dict[str, float]:
     return {name: round(statistics.median(r[name] for r in rounds) * 1e6, 1) for name in runs}
 
 
-def _graphed(run: Run) -> Run:
+def _graphed(run: Run) -> Any:
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

@@ -56,10 +56,9 @@ def forward(
     return output.to(query.dtype), torch.where(log_total == -math.inf, 0, log_total)
 
 
-def _gradients(
-    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, is_causal: bool, mask: Any, scale: Any
-) -> tuple[Tensor, ...]:
+def _gradients(tensors: Any, is_causal: bool, mask: Any, scale: Any) -> tuple[Tensor, ...]:
     """Those of the query, the key and the value, and of the scores."""
+    grad, query, key, value = tensors
     weights, grad = _weights(_scores(query, key, is_causal, mask, scale)), wide(grad)
     of_weights = grad @ _for_each_head(value, query).mT
     of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True))
@@ -85,7 +84,7 @@ def backward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
-    return _gradients(grad, query, key, value, is_causal, attn_mask, scale)[:3]
+    return _gradients((grad, query, key, value), is_causal, attn_mask, scale)[:3]
 
 
 # A GPU has three more operators. They differ in the order of their arguments, and they return seeds
@@ -104,8 +103,9 @@ def _for_a_gpu(
     """`unread` has a t for each further tensor, and an i for each integer."""
     if dropout or debug:
         return NotImplemented
-    found = forward(None, *tensors, dropout, is_causal, attn_mask=mask, scale=scale)
-    return *found, *[0 if kind == "i" else tensors[0].new_zeros(()) for kind in unread]
+    query, key, value = tensors
+    found = forward(None, query, key, value, dropout, is_causal, attn_mask=mask, scale=scale)
+    return *found, *[0 if kind == "i" else query.new_zeros(()) for kind in unread]
 
 
 def efficient_forward(draw: Any, *args: Any, scale: Any = None) -> Any:
@@ -114,7 +114,7 @@ def efficient_forward(draw: Any, *args: Any, scale: Any = None) -> Any:
 
 def efficient_backward(draw: Any, *args: Any, scale: Any = None) -> Any:
     mask, wanted, is_causal = args[4], args[10], any(args[11:])
-    *found, of_scores = _gradients(*args[:4], is_causal, mask, scale)
+    *found, of_scores = _gradients(args[:4], is_causal, mask, scale)
     return *found, of_scores.sum_to_size(mask.shape).to(mask.dtype) if wanted[3] else None
 
 
@@ -123,7 +123,7 @@ def flash_forward(draw: Any, *args: Any, scale: Any = None) -> Any:
 
 
 def flash_backward(*args: Any, scale: Any = None) -> Any:
-    return _gradients(*args[:4], args[11], None, scale)[:3]
+    return _gradients(args[:4], args[11], None, scale)[:3]
 
 
 def cudnn_forward(draw: Any, *args: Any, scale: Any = None) -> Any:
@@ -131,4 +131,4 @@ def cudnn_forward(draw: Any, *args: Any, scale: Any = None) -> Any:
 
 
 def cudnn_backward(draw: Any, *args: Any, scale: Any = None) -> Any:
-    return _gradients(*args[:4], args[14], args[8], scale)[:3]
+    return _gradients(args[:4], args[14], args[8], scale)[:3]

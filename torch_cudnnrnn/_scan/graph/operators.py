@@ -73,6 +73,11 @@ _test = functools.partial(_each, operands=Operands.AS_GIVEN)
 _search = functools.partial(Operator, operands=Operands.AS_GIVEN)
 _view = functools.partial(Operator, view=True, linear=_FIRST, keeps_zeros=True, cheap=Bits.SAME)
 _move = functools.partial(Operator, linear=_FIRST)
+_tagged = functools.partial(Operator, many_steps=False)
+
+
+def _fused(rule: Rule) -> Operator:
+    return Operator(expand_for_program=rule, many_steps=False)
 
 
 def _rows(names: str, row: Operator) -> dict[str, Operator]:
@@ -267,29 +272,19 @@ OPERATORS: dict[str, Operator] = {
     ),
     "_scaled_dot_product_flash_attention_for_cpu_backward": Operator(expand=attention.backward),
     # Torch picks these on a GPU alone. The first five are tagged as random too.
-    **{
-        f"_scaled_dot_product_{name}": Operator(draw=rule, many_steps=False)
-        for name, rule in [
-            ("flash_attention", attention.flash_forward),
-            ("efficient_attention", attention.efficient_forward),
-            ("efficient_attention_backward", attention.efficient_backward),
-            ("cudnn_attention", attention.cudnn_forward),
-            ("cudnn_attention_backward", attention.cudnn_backward),
-        ]
-    },
+    "_scaled_dot_product_flash_attention": _tagged(draw=attention.flash_forward),
+    "_scaled_dot_product_efficient_attention": _tagged(draw=attention.efficient_forward),
+    "_scaled_dot_product_efficient_attention_backward": _tagged(draw=attention.efficient_backward),
+    "_scaled_dot_product_cudnn_attention": _tagged(draw=attention.cudnn_forward),
+    "_scaled_dot_product_cudnn_attention_backward": _tagged(draw=attention.cudnn_backward),
     "_scaled_dot_product_flash_attention_backward": Operator(expand=attention.flash_backward),
-    **{
-        name: Operator(expand_for_program=rule, many_steps=False)
-        for name, rule in [
-            ("_thnn_fused_lstm_cell", fused.lstm_cell),
-            ("_thnn_fused_lstm_cell_backward_impl", fused.lstm_cell_backward),
-            ("_thnn_fused_gru_cell", fused.gru_cell),
-            ("_thnn_fused_gru_cell_backward", fused.gru_cell_backward),
-            ("_fused_rms_norm", fused.rms_norm),
-            ("_fused_rms_norm_backward", fused.rms_norm_backward),
-            ("cudnn_batch_norm", fused.batch_norm),
-        ]
-    },
+    "_thnn_fused_lstm_cell": _fused(fused.lstm_cell),
+    "_thnn_fused_lstm_cell_backward_impl": _fused(fused.lstm_cell_backward),
+    "_thnn_fused_gru_cell": _fused(fused.gru_cell),
+    "_thnn_fused_gru_cell_backward": _fused(fused.gru_cell_backward),
+    "_fused_rms_norm": _fused(fused.rms_norm),
+    "_fused_rms_norm_backward": _fused(fused.rms_norm_backward),
+    "cudnn_batch_norm": _fused(fused.batch_norm),
     # Torch's decompositions lead from these to the rows above.
     **_rows(
         "celu elu glu hardshrink hardsigmoid hardswish leaky_relu mish softshrink threshold "

@@ -169,7 +169,8 @@ class TorchLoop:
 
     runs_programs: ClassVar[bool] = False
     block_bytes: ClassVar[int] = 256 << 20  # a block launches every kernel off the cycle again
-    schedule, sources = "", ()
+    schedule = ""
+    sources: tuple[str, ...] = ()
 
     def __init__(self, loop: Loop, axes: Mapping[Node, Any]) -> None:
         self.nodes = [node for node in loop.nodes if node.source in loop.cycle]

@@ -35,9 +35,11 @@ class Call(NamedTuple):
 
 def _is_piece(line: Any) -> bool:
     """Whether it is a slice that `split` could make."""
-    if not isinstance(line, Node) or line.name != "slice" or line.args[4:] not in ((), (1,)):
+    if not isinstance(line, Node) or line.name != "slice":
         return False
-    whole, dim, start = (*line.args, 0, 0)[:3]
+    if len(line.args) < 3 or line.args[4:] not in ((), (1,)):
+        return False
+    whole, dim, start = line.args[:3]
     return all(type(n) is int and n >= 0 for n in (dim, start, whole.shape[dim], line.shape[dim]))
 
 

@@ -1,6 +1,6 @@
 """What a plan asks of a target: to run the part of a loop that goes step by step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
@@ -19,7 +19,7 @@ class InnerLoop(Protocol):
 
     summary: str  # the first line of `explain`
     schedule: str  # how it runs, if it has more ways than one
-    sources: Sequence[str]  # of the kernels that it generates
+    sources: tuple[str, ...]  # of the kernels that it generates
     launches: int  # for each step
     nodes: list[Node]  # those that it computes, which include the whole cycle
     inputs: list[Node]

@@ -54,7 +54,8 @@ def _for_interpreter(program: Program, real: torch.dtype) -> tuple[Program, bool
 class InterpretedLoop:
     runs_programs: ClassVar[bool] = True
     block_bytes: ClassVar[int] = 4 << 20  # so that torch's stages stay in cache
-    launches, schedule, sources = 0, "", ()
+    launches, schedule = 0, ""
+    sources: tuple[str, ...] = ()
 
     def __init__(self, loop: Loop, axes: Mapping[Node, Any]) -> None:
         placement = Placement(loop, axes, _has_large_weights)

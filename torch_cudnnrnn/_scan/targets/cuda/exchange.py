@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...program.views import Buffer, Role
+from .expressions import OUTPUT, TERM
 from .tasks import Access, Task, moves
 
 
@@ -34,11 +35,10 @@ class Read(NamedTuple):
             self.term is not None or not moves(self.access.folded)
         )
 
-    def index(self, lane: Any, access: Access) -> Any:
-        task = self.task
-        output = 0 if self.slot is None else task.output_of(lane, self.slot)
-        is_one = self.term is None or not task.is_fold
-        return access.at(output, 0 if is_one else task.term_of(lane, self.term or 0))
+    def element(self, lane: Any, access: Access) -> Any:
+        """Where it reads. `access` is its own, perhaps with expressions for its numbers."""
+        output = OUTPUT if self.slot is None else self.task.output_of(lane, self.slot)
+        return access.at(output, TERM if self.term is None else self.task.term_of(lane, self.term))
 
 
 class Register(NamedTuple):
@@ -81,7 +81,7 @@ class Exchange:
     def _register(self, read: Read) -> Register | None:
         task, access = read.task, read.access
         if read.is_outside_loops and access.is_static:
-            return self._held.get(self._key(access.buffer, read.index(self._lane, access)))
+            return self._held.get(self._key(access.buffer, read.element(self._lane, access)))
         for writer in self._writers[access.buffer] if is_elementwise_loop(task) else ():
             if is_elementwise_loop(writer) and writer.result == access:
                 return Register(writer, None)

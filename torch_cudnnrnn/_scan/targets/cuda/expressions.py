@@ -84,3 +84,7 @@ class Index:
 
     def clip(self, max: Any) -> "Index":
         return Index(f"min({self}, {max})")
+
+
+# The variables of a kernel that indices are made of.
+LANE, ROW, OUTPUT, TERM, ROUND, CHUNK = map(Index, ("lane", "row", "o", "d", "round", "chunk"))

@@ -139,5 +139,5 @@ def _check_bounds(layout: Layout, batch: int, sizes: Sizes) -> None:
         first = offset + sum(reach for reach in reaches if reach < 0)
         last = offset + sum(reach for reach in reaches if reach > 0)
         place = layout.places.get(view.buffer)
-        if first < 0 or last >= width or (place and width > place.count):
+        if first < 0 or last >= width or (place and width > place.elements):
             raise KernelError(f"a program reaches {first} to {last} of a buffer of {width}")

@@ -22,7 +22,8 @@ class KernelLoop:
         except NotNativeError as problem:
             chosen = Stepwise(loop, axes, problem)
         self.nodes, self.inputs, self.outputs = chosen.nodes, chosen.inputs, chosen.outputs
-        self.axes, self.launches, self.run = chosen.axes, chosen.launches, chosen.run
+        self.axes: Mapping[Node, Any] = chosen.axes
+        self.launches, self.run = chosen.launches, chosen.run
         self.schedule, self.kernels = chosen.schedule, chosen.kernels
         self.summary = f"Native, in generated kernels on {loop.device}"
-        self.sources = [kernel.source.text for kernel in self.kernels]
+        self.sources = tuple(kernel.source.text for kernel in self.kernels)

@@ -14,7 +14,7 @@ from .tasks import CHUNK_BYTES, ceil_div, power_of_two
 class Place(NamedTuple):
     is_shared: bool
     offset: int  # in bytes, within a row's scratch
-    count: int
+    elements: int
     bytes: int
     # With 2, steps take turns, since the next one writes before this one's readers have finished.
     copies: int

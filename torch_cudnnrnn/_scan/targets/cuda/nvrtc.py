@@ -1,4 +1,4 @@
-"""Compiles CUDA C++ with NVRTC, and keeps the results on disk under a hash of all that made them."""
+"""Compiles CUDA C++ with NVRTC, and keeps each result on disk under a hash of its recipe."""
 
 import contextlib
 import hashlib

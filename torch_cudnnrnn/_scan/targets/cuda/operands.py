@@ -5,14 +5,13 @@ from typing import Any
 from ...program.printer import names_of
 from ...program.views import Buffer, Role
 from ...sizes import Size
-from .expressions import Index
+from .expressions import ROW, Index
 from .layout import Layout
 from .tasks import Access
 
 # A kernel's one parameter is an array of words. After these come an address for each tensor, a
 # stride for each that has time in front, and the numbers.
 LEADING_WORDS = ("batch", "steps", "reverse", "workspace", "packed")
-LANE, ROW = Index("lane"), Index("row")
 _TIMED = (Role.STREAM, Role.RESULT, Role.RESERVE)
 
 

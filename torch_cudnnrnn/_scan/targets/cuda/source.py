@@ -1,7 +1,7 @@
 """Writes a layout as CUDA C++, which depends on neither the length nor the batch.
 
-One kernel takes rows through all their steps. A block has `blockDim.y` rows at a time, each with its own
-lanes and scratch. Another lays out the weights for it beforehand.
+One kernel takes rows through all their steps. A block has `blockDim.y` rows at a time, each with
+its own lanes and scratch. Another lays out the weights for it beforehand.
 """
 
 import functools
@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from importlib import resources
 
 from ...program.views import Buffer, Role
-from .expressions import STORED_TYPES, Index, from_word, type_of
+from .expressions import CHUNK, LANE, ROUND, STORED_TYPES, TERM, Index, from_word, type_of
 from .layout import Layout, is_by_value
 from .memory import dtype_in_scratch
-from .operands import LANE, LEADING_WORDS, Operands
-from .statements import CHUNK, ROUND, Lines, Statements, block
+from .operands import LEADING_WORDS, Operands
+from .statements import Lines, Statements, block
 from .tasks import WARP
 
 PACKING_THREADS = 256
@@ -64,7 +64,7 @@ class Source:
         for matrix in self._layout.distinct_matrices:
             task, source, width = matrix.task, matrix.source, matrix.per_chunk
             term = (CHUNK * task.group + task.place_in_group(LANE)) * width + Index("i") % width
-            index = self.operands.in_source(source).at(task.output_of(LANE, ROUND), Index("d"))
+            index = self.operands.in_source(source).at(task.output_of(LANE, ROUND), TERM)
             stored, count = STORED_TYPES[source.buffer.dtype], matrix.chunks * matrix.stride * width
             body = [
                 f"const int lane = i / {width} % kLanes, chunk = i / {width * matrix.stride};",
@@ -84,13 +84,14 @@ class Source:
             if held:
                 yield f"Chunk held{number}[{held}];"
                 yield "#pragma unroll"
-                yield f"for (int i = 0; i < {held}; ++i) held{number}[i] = {far}.raw(i * kLanes + lane);"
+                copy = f"held{number}[i] = {far}.raw(i * kLanes + lane);"
+                yield from block(f"for (int i = 0; i < {held}; ++i)", [copy])
             if count := matrix.in_shared * matrix.stride:
                 start = f"shared_memory + {matrix.shared_offset}"
                 yield f"const auto near{number} = scratch<Chunk>({start}, {count});"
-                head = f"for (int i = threadIdx.y * kLanes + lane; i < {count}; i += blockDim.y * kLanes)"
+                first, stride = "threadIdx.y * kLanes + lane", "blockDim.y * kLanes"
                 copy = f"near{number}.store(i, {far}.raw(i + {held * self._layout.lanes}));"
-                yield from block(head, [copy])
+                yield from block(f"for (int i = {first}; i < {count}; i += {stride})", [copy])
         if self._layout.shared_weights:
             yield "__syncthreads();"
 
@@ -98,7 +99,7 @@ class Source:
         place = self._layout.places[buffer]
         start = f"{'own_shared' if place.is_shared else 'own_global'} + {place.offset}"
         start += f" + n % 2 * {place.bytes}" * (place.copies == 2)
-        made = f"scratch<{STORED_TYPES[dtype_in_scratch(buffer)]}>({start}, {place.count})"
+        made = f"scratch<{STORED_TYPES[dtype_in_scratch(buffer)]}>({start}, {place.elements})"
         return f"const auto {self._names[buffer]} = {made};"
 
     def _rows(self) -> Lines:

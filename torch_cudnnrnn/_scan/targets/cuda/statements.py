@@ -13,15 +13,14 @@ from ...program.instructions import Constants, Positions
 from ...program.views import Buffer, Role
 from ...sizes import Size
 from .exchange import Read, Register, is_elementwise_loop
-from .expressions import STORED_TYPES, Index, literal, type_of
+from .expressions import CHUNK, LANE, OUTPUT, ROUND, STORED_TYPES, Index, literal, type_of
 from .layout import Layout, identity_of, is_by_value
 from .memory import dtype_in_scratch
-from .operands import LANE, Operands
+from .operands import Operands
 from .tasks import WARP, Task
 from .weights import Matrix
 
 Lines = Iterator[str]
-OUTPUT, TERM, ROUND, CHUNK = map(Index, ("o", "d", "round", "chunk"))
 _JOINS = {"sum": "add", "contract": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 _RENAMED = {"and": "bit_and", "or": "bit_or", "xor": "bit_xor"}
 # So many chunks of weights in L2 are asked for before the first is used.
@@ -81,9 +80,7 @@ class Statements:
         return self._variables[key]
 
     def _index(self, read: Read) -> Any:
-        task, access = read.task, self._operands.in_source(read.access)
-        output = OUTPUT if read.slot is None else task.output_of(LANE, read.slot)
-        return access.at(output, TERM if read.term is None else task.term_of(LANE, read.term))
+        return read.element(LANE, self._operands.in_source(read.access))
 
     def _load(self, read: Read, time: str = "t") -> str:
         buffer, row_stride = read.access.buffer, self._operands.in_source(read.access).row_stride
@@ -199,7 +196,8 @@ class Statements:
             yield from block(head, [self._added(task, s, None, name) for s, name in sums.items()])
         for slot, name in sums.items():
             for bit in range(min(task.group, WARP).bit_length() - 1):
-                yield f"{name} = op::{_JOINS[task.operation]}({name}, neighbours({name}, {1 << bit}));"
+                other = f"neighbours({name}, {1 << bit})"
+                yield f"{name} = op::{_JOINS[task.operation]}({name}, {other});"
             yield from self._store(task, slot, name)
 
     def _added(self, task: Task, slot: Any, term: int | None, name: str, weight: str = "") -> str:

@@ -1,7 +1,7 @@
 """The third schedule: at each step, torch runs the products and whatever we lack, and a generated
 kernel runs all that lies between two of those."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -50,9 +50,9 @@ class _Division:
     def _base(self, node: Node) -> Node:
         return self._base(node.args[0]) if node in self._views else node
 
-    def _take(self, accepts: Any) -> list[Node]:
+    def _take(self, accepts: Callable[[Node, Sequence[Node]], bool]) -> list[Node]:
         """The pending nodes that it accepts, and that need no others."""
-        waiting, taken = set(self._pending), []
+        waiting, taken = set(self._pending), list[Node]()
         for node in self._pending:
             if waiting.isdisjoint(map(self._base, node.inputs)) and accepts(node, taken):
                 waiting.remove(node)
