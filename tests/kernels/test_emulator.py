@@ -75,7 +75,7 @@ def test_no_barrier_can_go_unnoticed(which):
 
 @pytest.mark.parametrize("change", [replacing(r" \+ n % 2 \* \d+", ""), replacing(BARRIER, "", -1)])
 def test_it_finds_a_race_between_one_step_or_row_and_the_next(change):
-    weight, init, xs = torch.randn(64, 64), torch.randn(5, 64), torch.randn(3, 5, 64)
+    weight, init, xs = torch.randn(64, 64), torch.randn(20, 64), torch.randn(3, 20, 64)
     with (
         emulator.as_gpu(Planted(change, emulator.ROOMY)),
         pytest.raises(emulator.Fault, match="race"),

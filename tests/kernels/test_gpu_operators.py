@@ -6,7 +6,7 @@ modules lead to them.
 
 import pytest
 import torch
-from scan_oracle import check, learn
+from scan_oracle import check, counting_work, learn, without_interpreter
 from torch import nn
 from torch.nn import functional as F
 
@@ -65,14 +65,21 @@ def _kernels():
         y = x / (x.square().mean([*range(-len(shape), 0)], keepdim=True) + eps).sqrt()
         return y if gain is None else y * gain
 
+    def batch_norm(x, *others):
+        assert x.is_contiguous()
+        return *torch.native_batch_norm(x, *others), torch.zeros(0).byte()
+
     def attend(q, k, v, mask, is_causal, scale):
         return aten._scaled_dot_product_attention_math(q, k, v, mask, 0, is_causal, scale=scale)[0]
 
     def of_attention(tensors, mask, is_causal, scale):
+        assert (7,) in [getattr(t, "shape", 0) for t in tensors], (
+            "it was not given what its forward kept"
+        )
         return gradients(lambda *a: attend(*a, is_causal, scale), [*tensors[1:4], mask], tensors[0])
 
     def unread(kinds):
-        return [0 if kind == "i" else torch.zeros(()) for kind in kinds]
+        return [torch.zeros(7), *[0 if kind == "i" else torch.zeros(()) for kind in kinds[1:]]]
 
     def with_mask(kinds):
         def forward(q, k, v, mask, keeps_totals, dropout=0, is_causal=False, scale=None):
@@ -92,7 +99,7 @@ def _kernels():
         "_fused_rms_norm_backward": lambda grad, x, shape, _, gain, wanted: tuple(
             gradients(lambda x, gain: plain_rms(x, shape, gain), [x, gain], grad)
         ),
-        "cudnn_batch_norm": lambda *a: (*torch.native_batch_norm(*a), torch.zeros(0).byte()),
+        "cudnn_batch_norm": batch_norm,
         "_scaled_dot_product_efficient_attention": with_mask("ttt"),
         "_scaled_dot_product_efficient_attention_backward": lambda *a, scale=None: tuple(
             of_attention(a, a[4], any(a[11:]), scale)
@@ -171,6 +178,42 @@ def test_attention(on_the_cpu, kind, is_causal):
         return op(h + x, keys, h.sin(), *masking, 0.0, is_causal, scale=0.3)[0], h
 
     check_in_one_launch(step, learn(2, 2, 3, 4), learn(4, 2, 2, 3, 4), [keys, mask])
+
+
+def test_attention_beside_noise_can_be_differentiated_twice(on_the_cpu):
+    """That takes the loop, whose attention must then be the real one."""
+    keys, init = learn(2, 2, 3, 4), learn(2, 2, 3, 4)
+
+    def step(h, x):
+        return aten._scaled_dot_product_flash_attention(F.dropout(h + x), keys, keys)[0], h
+
+    last = cr.scan(step, init, learn(3, 2, 2, 3, 4), strict=True)[0].sum()
+    found = [torch.autograd.grad(last, init, None, True, twice) for twice in (False, True)]
+    torch.testing.assert_close(*found)
+
+
+def test_one_trace_of_the_gru_cell_serves_all_batches(on_the_cpu):
+    def step(h, x):
+        return aten._thnn_fused_gru_cell(x, h.repeat(1, 3), h)[0], h
+
+    with counting_work() as counts:
+        for batch in 3, 4, 5, 6, 7:
+            check(step, learn(batch, 8), learn(2, batch, 24))
+    assert counts["traces"] == 2
+
+
+def test_in_torch_they_get_the_layout_that_they_count_on(on_the_cpu):
+    norm = nn.BatchNorm1d(3).eval()
+    given = norm.weight, norm.bias, norm.running_mean, norm.running_var
+
+    def step(h, x):
+        return h + aten.cudnn_batch_norm(x, *given, False, 0.1, 1e-5)[0], h
+
+    init, xs = learn(2, 3, 4), torch.randn(2, 2, 3, 4)
+    expected = cr.scan(step, init, xs.transpose(0, 1).contiguous())
+    with without_interpreter():
+        cr.scan(step, init, xs, strict=True)
+        torch.testing.assert_close(cr.scan(step, init, xs.transpose(0, 1), strict=True), expected)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-3), (torch.float16, 5e-2)])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from bench.recurrences import CASES, dreamer_gru, layer_norm_lstm, scalar_lstm, stock_cell
 from checks import kernels as check_kernels
-from scan_oracle import check, learn
+from scan_oracle import check, counting_work, learn
 from torch import nn
 from torch.profiler import profile
 
@@ -114,6 +114,15 @@ def test_a_captured_call_never_reads_the_device(emulated):
     with emulator.as_if_captured():
         found = reads()
     assert set(found) == {"aten::_assert_async"} and len(found) >= 3
+
+
+def test_a_new_step_in_a_capture_is_neither_planned_nor_waited_for(emulated):
+    call = (lambda h, x: (h * x, h)), learn(2, 3), learn(3, 2, 3)
+    with emulator.as_if_captured(), counting_work() as counts, profile() as profiled:
+        cr.scan(*call, lengths=torch.tensor([3, 1]), strict=True)
+    events = [e for e in profiled.events() if e.name == "aten::_local_scalar_dense"]
+    assert {_outermost(event).name for event in events} == {"aten::_assert_async"}
+    assert not counts["recordings"]
 
 
 def _outermost(event):

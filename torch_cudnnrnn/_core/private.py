@@ -399,6 +399,7 @@ def leaving_the_process_alone() -> Iterator[None]:
         replaced_on_this_thread(for_scan("TorchPatcher"), "patch", _nothing),
         replaced_on_this_thread(torch._C, "_ensureCUDADeviceGuardSet", _nothing),
         replaced_on_this_thread(torch.random, "set_rng_state", _nothing),
+        replaced_on_this_thread(torch.cuda, "get_rng_state", _nothing),  # It would start CUDA.
         replaced_on_this_thread(torch.cuda, "set_rng_state", _nothing),
         replaced_on_this_thread(random, "setstate", rewind_if_alone),
     ):

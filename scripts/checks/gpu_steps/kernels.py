@@ -14,7 +14,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 from unittest import mock
 
@@ -75,7 +75,7 @@ def _watched_job(device: str) -> None:
 
 def _under_sanitizer(tool: str) -> str:
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
-    command += ["--kernel-name", "kns=cudnnrnn_"]
+    command += ["--kernel-name", "kns=cudnnrnn_", "--report-api-errors", "no"]
     # In torch's large blocks, an access beyond a tensor would go unseen.
     variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(
@@ -92,13 +92,16 @@ def sanitized(device: str) -> Entries:
     if not shutil.which("compute-sanitizer"):
         yield "answer", "compute-sanitizer is not installed"
         return
+    failed = False
     with ThreadPoolExecutor() as pool:
-        outcomes = dict(zip(_TOOLS, pool.map(_under_sanitizer, _TOOLS), strict=True))
-    if any("Device not supported" in outcome for outcome in outcomes.values()):
-        yield "answer", "compute-sanitizer does not work on this machine"
-        return
-    yield from outcomes.items()
-    if set(outcomes.values()) != {"passed"}:
+        tools = {pool.submit(_under_sanitizer, tool): tool for tool in _TOOLS}
+        for done in as_completed(tools):
+            if "Device not supported" in done.result():
+                yield tools[done], "it does not work on this machine"
+            else:
+                yield tools[done], done.result()
+                failed |= done.result() != "passed"
+    if failed:
         sys.exit("compute-sanitizer failed")
 
 

@@ -1,6 +1,7 @@
 """Records torch's fused attention, which is one opaque operation on each device, as plain ones."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,7 +40,6 @@ def _weights(scores: Tensor) -> Tensor:
 
 
 def forward(
-    draw: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -104,21 +104,21 @@ def _for_a_gpu(
     if dropout or debug:
         return NotImplemented
     query, key, value = tensors
-    found = forward(None, query, key, value, dropout, is_causal, attn_mask=mask, scale=scale)
+    found = forward(query, key, value, dropout, is_causal, attn_mask=mask, scale=scale)
     return *found, *[0 if kind == "i" else query.new_zeros(()) for kind in unread]
 
 
-def efficient_forward(draw: Any, *args: Any, scale: Any = None) -> Any:
+def efficient_forward(*args: Any, scale: Any = None) -> Any:
     return _for_a_gpu(args[:3], args[3], "tt", scale, *args[5:])
 
 
-def efficient_backward(draw: Any, *args: Any, scale: Any = None) -> Any:
+def efficient_backward(*args: Any, scale: Any = None) -> Any:
     mask, wanted, is_causal = args[4], args[10], any(args[11:])
     *found, of_scores = _gradients(args[:4], is_causal, mask, scale)
     return *found, of_scores.sum_to_size(mask.shape).to(mask.dtype) if wanted[3] else None
 
 
-def flash_forward(draw: Any, *args: Any, scale: Any = None) -> Any:
+def flash_forward(*args: Any, scale: Any = None) -> Any:
     return _for_a_gpu(args[:3], None, "ttiittt", scale, *args[3:])
 
 
@@ -126,9 +126,21 @@ def flash_backward(*args: Any, scale: Any = None) -> Any:
     return _gradients(args[:4], args[11], None, scale)[:3]
 
 
-def cudnn_forward(draw: Any, *args: Any, scale: Any = None) -> Any:
+def cudnn_forward(*args: Any, scale: Any = None) -> Any:
     return _for_a_gpu(args[:3], args[3], "ttiittt", scale, *args[5:])
 
 
-def cudnn_backward(draw: Any, *args: Any, scale: Any = None) -> Any:
+def cudnn_backward(*args: Any, scale: Any = None) -> Any:
     return _gradients(args[:4], args[14], args[8], scale)[:3]
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "flash_attention_for_cpu": forward,
+    "flash_attention_for_cpu_backward": backward,
+    "flash_attention": flash_forward,
+    "flash_attention_backward": flash_backward,
+    "efficient_attention": efficient_forward,
+    "efficient_attention_backward": efficient_backward,
+    "cudnn_attention": cudnn_forward,
+    "cudnn_attention_backward": cudnn_backward,
+}

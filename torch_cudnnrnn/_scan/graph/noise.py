@@ -22,6 +22,13 @@ class Draw(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
+    def example(self) -> Tensor:
+        """Numbers that it could draw, made without the generator."""
+        number = (
+            sum((*self.args, *(0, 1)[len(self.args) :])) / 2 if self.method == "uniform_" else 1
+        )
+        return torch.full(self.shape, number, dtype=self.dtype, device=self.device)
+
     def for_steps(self, steps: int, sizes: Sizes) -> Tensor:
         shape, args = (steps, *resolved(self.shape, sizes)), resolved(self.args, sizes)
         is_mask = self.method == "bernoulli_"

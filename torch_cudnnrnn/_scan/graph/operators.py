@@ -45,6 +45,7 @@ class Operator:
     # How it is recorded.
     expand: Rule | None = None  # as simpler operators, which launch no more
     expand_for_program: Rule | None = None  # likewise, where launches cost nothing
+    expand_at_once: Rule | None = None  # likewise, and the operator itself never runs
     decomposes: bool = False  # torch's own decomposition may serve as that
     reshapes: bool = False
     fills: Rule | None = None  # gives the one number in its result, or None
@@ -60,6 +61,7 @@ class Operator:
     linear: tuple[tuple[int, ...], ...] = ()  # groups of arguments in which it is linear
     keeps_zeros: bool = False  # a first argument of zeros gives zeros, even beside NaN
     cheap: Bits | None = None  # computing it again costs less than keeping it
+    keeps_strides: bool = False  # its kernel counts on the layout that torch's own caller gave it
     many_steps: bool = True
     takes_streams: bool = False  # it serves many steps as it is, with time in front of what varies
     fixed_for_many_steps: tuple[int, ...] = ()  # its vmap rule is wrong if these vary
@@ -73,11 +75,15 @@ _test = functools.partial(_each, operands=Operands.AS_GIVEN)
 _search = functools.partial(Operator, operands=Operands.AS_GIVEN)
 _view = functools.partial(Operator, view=True, linear=_FIRST, keeps_zeros=True, cheap=Bits.SAME)
 _move = functools.partial(Operator, linear=_FIRST)
-_tagged = functools.partial(Operator, many_steps=False)
+_kernel = functools.partial(Operator, many_steps=False, keeps_strides=True)
 
 
 def _fused(rule: Rule) -> Operator:
-    return Operator(expand_for_program=rule, many_steps=False)
+    return _kernel(expand_for_program=rule)
+
+
+def _attention(rule: Rule) -> Operator:
+    return _kernel(expand_at_once=rule)
 
 
 def _rows(names: str, row: Operator) -> dict[str, Operator]:
@@ -266,18 +272,8 @@ OPERATORS: dict[str, Operator] = {
     ),
     "mv": Operator(expand_for_program=lambda a, b: torch.mm(a, b[:, None])[:, 0]),
     "dot": Operator(expand_for_program=lambda a, b: (a * b).sum(0, dtype=a.dtype)),
-    # Torch tags this one as random, though on a CPU it refuses dropout.
-    "_scaled_dot_product_flash_attention_for_cpu": Operator(
-        draw=attention.forward, many_steps=False
-    ),
-    "_scaled_dot_product_flash_attention_for_cpu_backward": Operator(expand=attention.backward),
-    # Torch picks these on a GPU alone. The first five are tagged as random too.
-    "_scaled_dot_product_flash_attention": _tagged(draw=attention.flash_forward),
-    "_scaled_dot_product_efficient_attention": _tagged(draw=attention.efficient_forward),
-    "_scaled_dot_product_efficient_attention_backward": _tagged(draw=attention.efficient_backward),
-    "_scaled_dot_product_cudnn_attention": _tagged(draw=attention.cudnn_forward),
-    "_scaled_dot_product_cudnn_attention_backward": _tagged(draw=attention.cudnn_backward),
-    "_scaled_dot_product_flash_attention_backward": Operator(expand=attention.flash_backward),
+    **{f"_scaled_dot_product_{name}": _attention(rule) for name, rule in attention.RULES.items()},
+    # Torch picks these on a GPU alone.
     "_thnn_fused_lstm_cell": _fused(fused.lstm_cell),
     "_thnn_fused_lstm_cell_backward_impl": _fused(fused.lstm_cell_backward),
     "_thnn_fused_gru_cell": _fused(fused.gru_cell),
@@ -291,8 +287,8 @@ OPERATORS: dict[str, Operator] = {
         "_prelu_kernel _prelu_kernel_backward deg2rad rad2deg fmax fmin frac heaviside isinf "
         "isneginf isposinf ldexp logaddexp logaddexp2 logit nan_to_num sinc special_entr "
         "special_xlog1py xlogy addr aminmax count_nonzero dist nansum norm renorm std_mean vdot "
-        "native_batch_norm _native_batch_norm_legit native_batch_norm_backward native_group_norm "
-        "native_group_norm_backward binary_cross_entropy_backward "
+        "native_batch_norm _native_batch_norm_legit native_batch_norm_backward "
+        "binary_cross_entropy_backward "
         "binary_cross_entropy_with_logits huber_loss huber_loss_backward mse_loss "
         "mse_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss block_diag "
         "channel_shuffle pixel_shuffle pixel_unshuffle rot90 _native_batch_norm_legit_no_training",
@@ -308,6 +304,7 @@ OPERATORS: dict[str, Operator] = {
         "permute_copy squeeze_copy t_copy transpose_copy unsqueeze_copy view_copy",
         Operator(decomposes=True, many_steps=False),
     ),
+    **_rows("native_group_norm native_group_norm_backward", _kernel(decomposes=True)),
     # Torch runs these, for many steps at once.
     "embedding": Operator(takes_streams=True, fixed_for_many_steps=(0,)),
     **_rows(
@@ -334,7 +331,7 @@ OPERATORS: dict[str, Operator] = {
     "bernoulli": Operator(draw=noise.bernoulli, many_steps=False),
     "normal": Operator(draw=noise.normal, many_steps=False),
 }
-AS_WRITTEN = Operator(many_steps=False)
+AS_WRITTEN = _kernel()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -355,7 +352,8 @@ def may_be_in_a_program(op: Any) -> bool:
     """Whether it can be lowered for some arguments. One in place counts as its plain form."""
     row = OPERATORS.get(name_of(op).removesuffix("_")) or row_of(op)
     rules = row.expand, row.expand_for_program, row.fills, row.draw, row.lower, row.requires
-    return any(rules) or row.decomposes or row.reshapes or name_of(op) in ("view", "scatter")
+    is_rewritten = row.expand_at_once or row.decomposes or row.reshapes
+    return any(rules) or bool(is_rewritten) or name_of(op) in ("view", "scatter")
 
 
 def makes_a_shape_from_data(op: Any, args: Any) -> bool:
@@ -367,6 +365,11 @@ def makes_a_shape_from_data(op: Any, args: Any) -> bool:
 def is_random(op: Any) -> bool:
     """Torch's tag answers for the operators that have no row too."""
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+def draws_nothing(op: Any, args: Any) -> bool:
+    """Attention is tagged as random whatever its dropout, which is its one positional float."""
+    return bool(row_of(op).expand_at_once) and not any(type(a) is float and a for a in args)
 
 
 def is_impure(op: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._core.private import DispatchMode
-from .operators import from_draws, is_random
+from .operators import draws_nothing, from_draws, is_random
 
 
 class _Replay(DispatchMode):
@@ -17,7 +17,7 @@ class _Replay(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not is_random(op):
+        if not is_random(op) or draws_nothing(op, args):
             return op(*args, **kwargs)
         result = from_draws(op, args, kwargs, lambda draw: next(self._numbers).clone())
         return next(self._numbers).clone() if result is NotImplemented else result

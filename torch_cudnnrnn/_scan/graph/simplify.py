@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._core.private import for_scan
 from ..errors import NotNativeError
 from .nodes import Node, ancestors, aten, flattened, full, laid_out, map_nodes
-from .operators import AS_WRITTEN, Operator, is_impure, is_random, name_of, row_of
+from .operators import Operator, is_impure, is_random, name_of, row_of
 from .tracer import Tracer, strides_of
 
 
@@ -57,7 +57,7 @@ class Simplifier(Tracer):
             self._expanding.pop()
         if result is not NotImplemented:
             return result
-        strides = self._strides_for(op, args, kwargs) if row is AS_WRITTEN else ()
+        strides = self._strides_for(op, args, kwargs) if row.keeps_strides else ()
         if strides:
             wanted = iter(strides)
             given_values = (args, tuple(kwargs.values()))

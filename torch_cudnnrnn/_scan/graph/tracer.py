@@ -11,7 +11,7 @@ from ..._core.private import DispatchMode, storage_identity, written_arguments
 from ..errors import CHANGES_OUTSIDE, NotNativeError
 from .nodes import Node, aten, flattened, launches, map_nodes
 from .noise import Draw
-from .operators import AS_WRITTEN, from_draws, is_random, makes_a_shape_from_data, name_of, row_of
+from .operators import from_draws, is_random, makes_a_shape_from_data, name_of, row_of
 from .trial_noise import TrialNoise
 
 
@@ -101,10 +101,12 @@ class RawTracer(Tracer):
                 self.checks.append(self.node_of(condition(*args, **kwargs)))
             return None
         self._check(op, args, kwargs)
+        if (result := self._replaced(op, args, kwargs)) is not NotImplemented:
+            return result
         if is_random(op):
             return self._random(op, args, kwargs)
         given = self.as_nodes(args, kwargs)
-        strides = strides_of(args, kwargs) if row_of(op) is AS_WRITTEN else ()
+        strides = strides_of(args, kwargs) if row_of(op).keeps_strides else ()
         result = self.noise.run(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             op = _out_of_place(op, self.line)
@@ -130,13 +132,18 @@ class RawTracer(Tracer):
                 raise NotNativeError(f"{name} {CHANGES_OUTSIDE}", self.line)
             self.writes = True
 
-    def _random(self, op: Any, args: Any, kwargs: Any) -> Any:
-        before = len(self.nodes)
+    def _replaced(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Records others in the operator's place, if its row has a rule that takes these."""
+        before, rule = len(self.nodes), row_of(op).expand_at_once
+        if rule is None and not is_random(op):
+            return NotImplemented
         with self:
-            result = from_draws(op, args, kwargs, self._draw)
+            result = rule(*args, **kwargs) if rule else from_draws(op, args, kwargs, self._draw)
         if result is not NotImplemented:
             self.saved_launches += sum(map(launches, self.nodes[before:])) - 1
-            return result
+        return result
+
+    def _random(self, op: Any, args: Any, kwargs: Any) -> Any:
         given = self.as_nodes(args, kwargs)
         result = self.noise.run(op, args, kwargs)
         if not isinstance(result, Tensor) or written_arguments(op, args, kwargs):
@@ -145,8 +152,7 @@ class RawTracer(Tracer):
         return result
 
     def _draw(self, draw: Draw) -> Tensor:
-        # Ones are in the range of every distribution's users, and leave the generator alone.
-        example = torch.ones(draw.shape, dtype=draw.dtype, device=draw.device)
+        example = draw.example()
         self._by_place.pop(_place(example))
         node = self.add_input("noise", example, varying=True)
         self.draws[node] = draw

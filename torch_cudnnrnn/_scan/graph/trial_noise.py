@@ -1,4 +1,4 @@
-"""Gives trial steps random numbers of their own.
+"""Gives trial steps random numbers of their own, and keeps them from asserting on a device.
 
 Saving and restoring torch's generator would make other threads draw the same numbers twice.
 """
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ..._core.private import Onlooker
+from .device_assertions import try_on_host
 from .nodes import flattened
 from .noise import Draw
-from .operators import from_draws, is_impure, is_random
+from .operators import draws_nothing, from_draws, is_impure, is_random
 
 
 class TrialNoise(Onlooker):
@@ -33,7 +34,9 @@ class TrialNoise(Onlooker):
         return getattr(noise, draw.method)(*draw.args, generator=self._generator(noise.device))
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not is_impure(op) or op.namespace in ("torch_cudnnrnn", "higher_order"):
+        try_on_host(op, args, kwargs)
+        is_pure = not is_impure(op) or draws_nothing(op, args)
+        if is_pure or op.namespace in ("torch_cudnnrnn", "higher_order"):
             return op(*args, **kwargs)
         tensors = [given for given in flattened(args) if isinstance(given, Tensor)]
         device = torch.device(kwargs.get("device") or (tensors[0].device if tensors else "cpu"))

@@ -23,6 +23,7 @@ from ..locks import planning
 from ..sizes import LEAST_SIZE, MOST_SYMBOLS, Size, Sizes, resolved, symbol
 from ..targets.target import InnerLoop
 from ..trees import Tensors
+from ..value_checks import is_captured
 from .scan_plan import Plan
 from .setting import Setting, autocast_as
 
@@ -173,6 +174,8 @@ class _Plans:
             shapes[i] = shapes[i][1:]
         kind = (setting[1:], request.needs, request.target, *map(_DTYPE_AND_DEVICE, inputs))
         if (planned := self._by_shapes.get((kind, self._numbers_read(inputs), *shapes))) is None:
+            if is_captured(inputs[0]):  # Its trial steps would become a part of the graph.
+                raise NotNativeError("it cannot be planned while a graph is captured", quiet=True)
             with planning:
                 planned = self._make(request, kind, shapes, None if insist else steps)
                 _remember(

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from ..errors import NotNativeError
+from ..graph.device_assertions import has_assertions
 from ..graph.gradients import undisturbed
-from ..graph.nodes import flattened
+from ..graph.nodes import Node, flattened
+from ..graph.operators import may_be_in_a_program
 from ..graph.trial_noise import TrialNoise
 from ..trees import FlatStep, Tensors
 from ..value_checks import is_captured
@@ -29,6 +31,7 @@ _FLOAT64_FLOOR, _MOST_SCALE = 1e-12, 100
 # Beyond that, the loop's own response to a nudge of its inputs is allowed this many times over.
 _NUDGES, _RESPONSE_FACTOR = 2, 8
 _CPU_PRODUCTS: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+_CUDA_PRODUCTS: Any = torch.backends.cuda.matmul
 
 
 class _Verdict(NamedTuple):
@@ -61,7 +64,9 @@ def check_before_use(
         with (
             torch.inference_mode(False) if given else contextlib.nullcontext(),
             undisturbed(),
-            TrialNoise() if plan.forward.random else contextlib.nullcontext(),
+            TrialNoise()
+            if plan.forward.random or has_assertions(inputs[0])
+            else contextlib.nullcontext(),
         ):
             # Each of backward's passes must get its turn.
             steps = max(_STEPS, len(plan.passes(given, planned.sizes)) + 1)
@@ -121,11 +126,21 @@ def _coarsest(planned: Planned) -> torch.dtype:
     nodes = planned.plan.forward.recording.nodes()
     dtypes = {node.dtype.to_real() for node in nodes if node.dtype and node.dtype.is_complex}
     dtypes |= {node.dtype for node in nodes}
-    if torch.float32 in dtypes and nodes[0].device.type != "cpu":
-        dtypes.add(torch.float16)  # torch may multiply in TF32, which has as many digits
-    elif torch.float32 in dtypes and _CPU_PRODUCTS.fp32_precision in ("tf32", "bf16"):
-        dtypes.add(torch.bfloat16)
+    if torch.float32 in dtypes:
+        dtypes.add(_of_float32_products(nodes))
     return next((dtype for dtype in _TOLERANCES if dtype in dtypes), torch.float64)
+
+
+def _of_float32_products(nodes: Sequence[Node]) -> torch.dtype:
+    """TF32, which torch may multiply in, has as many digits as float16."""
+    if (device := nodes[0].device.type) == "cpu":
+        return torch.bfloat16 if _CPU_PRODUCTS.fp32_precision in ("tf32", "bf16") else torch.float32
+    # cuDNN, which any operator without a rule of ours may call, takes TF32 by default.
+    has_others = any(
+        not isinstance(node.op, str) and not may_be_in_a_program(node.op) for node in nodes
+    )
+    is_exact = device == "cuda" and not has_others and _CUDA_PRODUCTS.fp32_precision != "tf32"
+    return torch.float32 if is_exact else torch.float16
 
 
 def _verdict(trial: Trial, samples: Iterator[list[Tensor]], coarsest: torch.dtype) -> _Verdict:

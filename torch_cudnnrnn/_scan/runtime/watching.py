@@ -13,6 +13,7 @@ from ..observe.obstacles import Obstacles
 from ..plan.setting import Setting
 from ..python_loop import run_loop, starting_from
 from ..trees import FlatStep, Tensors
+from ..value_checks import is_captured
 
 PLAIN = frozenset([Tensor, torch.nn.Parameter])
 
@@ -66,6 +67,8 @@ def under_masks(step: FlatStep, states: Tensors, masks: Masks, lengths: Tensor |
     """Readies a user's step for a masked Python loop."""
     step = _following(step, states, masks)
     if lengths is None or masks.resets or watcher_of([lengths]) or lengths.is_meta:
+        return step
+    if is_captured(lengths):  # The host cannot read them.
         return step
     # An empty sequence must start from the state that it borrows.
     return starting_from(states, step) if lengths.all() else step
