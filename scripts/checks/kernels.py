@@ -71,12 +71,13 @@ class Case:
     def error(self) -> float:
         """Raises MismatchError if scan and the loop differ by more than rounding."""
         with _keeping_noise() as noise:
-            found = outcome(cr.scan(*self.call(), strict=True), self.learned)
+            found = outcome(cr.scan(*self.call(), strict=True), self.learned, retain_graph=True)
         with replaying(noise, False):
             results = loop(*self.call())
-        expected = outcome(results, self.learned)
+        expected = outcome(results, self.learned, retain_graph=True)
         pairs = [*zip([*found[0], *found[2]], [*expected[0], *expected[2]], strict=True)]
-        dtypes = {t.dtype for t in (*self.learned, *expected[0])}
+        plan = prepared(ScanCall(*self.call()))[0].planned.plan
+        dtypes = {node.dtype for node in plan.forward.recording.nodes()}
         tolerance = next((limit for dtype, limit in _TOLERANCES.items() if dtype in dtypes), 0)
         # What is zero in exact arithmetic is left with the rounding of the larger tensors.
         floor = 1e-3 * min(1, max(_largest(b) for _, b in pairs)) or 1
@@ -94,7 +95,7 @@ class Case:
                 results = [r for r in run_planned(*job) if r.requires_grad]
                 if results:
                     grads = [r.detach() for r in results]
-                    torch.autograd.grad(results, self.learned, grads, allow_unused=True)
+                    torch.autograd.grad(results, self.learned, grads, True, allow_unused=True)
             counts.append(launches.count + len(device.launches))
         if each_step := (counts[1] - counts[0]) / STEPS:
             return f"{counts[0] - each_step * STEPS:.0f} + {each_step:g} a step"

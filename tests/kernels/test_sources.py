@@ -96,7 +96,10 @@ def test_a_captured_call_never_reads_the_device(emulated):
 
     def step(state, x):
         count, h = state
-        return (count + 7 // x[0], h + torch.distributions.Laplace(h, x[1].exp()).cdf(x[1])), h
+        return (
+            count + 7 // x[0],
+            h + torch.distributions.Laplace(h, x[1].exp(), True).cdf(x[1]),
+        ), h
 
     call = step, (torch.ones(2, dtype=torch.int64), learn(2))
     call += ((torch.ones(3, 2, dtype=torch.int64), learn(3, 2)),)

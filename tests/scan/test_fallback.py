@@ -10,7 +10,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from scan_oracle import check, learn, loop
+from scan_oracle import check, learn, loop, without_interpreter
 from torch import nn
 from torch.nn import functional as F
 
@@ -128,6 +128,12 @@ def test_a_step_that_becomes_native():
 )
 def test_unusual_states(step, init):
     check(step, init, learn(5, 3, 4), strict=False)
+
+
+def test_a_gradient_passes_through_a_complex_state_in_torch():
+    init = torch.ones(3, 4, dtype=torch.complex128)
+    with without_interpreter():
+        check(lambda h, x: (h * 0.5 + x, h.real * h.imag + h.real), init, learn(5, 3, 4))
 
 
 def test_structures():

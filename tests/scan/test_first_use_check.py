@@ -65,6 +65,18 @@ def test_a_wrong_gradient(plant):
     caught(lambda h, x: ((h @ weight + x).tanh(), h), init, xs, [weight], "the gradient of weight")
 
 
+def test_a_wrong_gradient_beside_noise(plant):
+    plant("tanh_backward", lower=lambda grad, y: grad * (1 - y * y) * 1.001)
+    call = (lambda h, x: ((torch.dropout(h, 0.3, True) + x).tanh(), h)), learn(3, 4), learn(9, 3, 4)
+    with pytest.raises(RuntimeError, match="first-use check, since the gradient"):
+        cr.scan(*call, strict=True)
+
+
+def test_no_false_alarm_on_a_weight_that_becomes_a_state():
+    weight, init = learn(3, 4), (learn(3, 4), learn(3, 4))
+    check(lambda s, x: ((s[0] * s[1] + x, weight), s[0]), init, learn(5, 3, 4), [weight])
+
+
 def test_a_total_that_moved_through_what_is_not_linear(plant):
     plant("clamp", linear=((0,),))
     weight, init, xs = learn(4), torch.zeros(3, 4), torch.randn(9, 3, 4)

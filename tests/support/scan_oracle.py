@@ -58,12 +58,14 @@ def loss_of(results):
     )
 
 
-def outcome(results, learned):
+def outcome(results, learned, retain_graph=False):
     """The results, which of them need a gradient, and the gradients."""
     results = tensors_in(results)
     loss, grads = loss_of(results), []
     if getattr(loss, "requires_grad", False):
-        grads = torch.autograd.grad(loss, learned, allow_unused=True, materialize_grads=True)
+        grads = torch.autograd.grad(
+            loss, learned, retain_graph=retain_graph, allow_unused=True, materialize_grads=True
+        )
     return [r.detach() for r in results], [r.requires_grad for r in results], list(grads)
 
 

@@ -72,6 +72,7 @@ _each = functools.partial(Operator, broadcasts=True)
 _exact = functools.partial(_each, cheap=Bits.SAME)
 _compare = functools.partial(_exact, operands=Operands.AS_COMMON)
 _test = functools.partial(_each, operands=Operands.AS_GIVEN)
+_logic = functools.partial(_each, operands=Operands.AS_COMMON)
 _search = functools.partial(Operator, operands=Operands.AS_GIVEN)
 _view = functools.partial(Operator, view=True, linear=_FIRST, keeps_zeros=True, cheap=Bits.SAME)
 _move = functools.partial(Operator, linear=_FIRST)
@@ -187,9 +188,9 @@ OPERATORS: dict[str, Operator] = {
     "isnan": _test(lower=lambda x: unequal(x, x)),
     "signbit": _test(lower=elementwise.signbit),
     "logical_not": _test(lower=lambda x: equal(x, 0), cheap=Bits.SAME),
-    "logical_and": _test(lower=lambda a, b: _truth(a) & _truth(b)),
-    "logical_or": _test(lower=lambda a, b: _truth(a) | _truth(b)),
-    "logical_xor": _test(lower=lambda a, b: _truth(a) ^ _truth(b)),
+    "logical_and": _logic(lower=lambda a, b: _truth(a) & _truth(b)),
+    "logical_or": _logic(lower=lambda a, b: _truth(a) | _truth(b)),
+    "logical_xor": _logic(lower=lambda a, b: _truth(a) ^ _truth(b)),
     "bitwise_not": _exact(lower=lambda x: x ^ (True if x.dtype == torch.bool else -1)),
     **{f"bitwise_{name}": _each(lower=function(name)) for name in ("and", "or", "xor")},
     "where": _exact(lower=where, conditions=(0,), linear=((1, 2),)),

@@ -62,7 +62,8 @@ def record(
         # Copies keep apart inputs that alias each other.
         tensors = [t.detach().clone(memory_format=torch.contiguous_format) for t in given]
         for i, tensor in enumerate(tensors):
-            as_state = differentiate and i < len(states) and tensor.is_floating_point()
+            is_inexact = tensor.is_floating_point() or tensor.is_complex()
+            as_state = differentiate and i < len(states) and is_inexact
             tensor.requires_grad_(needs[i] or as_state)
         tracer, varying = RawTracer(), len(states) + len(xs)
         with (

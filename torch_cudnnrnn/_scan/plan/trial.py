@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -77,10 +78,10 @@ class Trial:
         self._noise: Tensors = []
 
     def _cotangents(self, results: Tensors) -> dict[int, Tensor]:
-        generator = torch.Generator().manual_seed(0)
-        shapes = {i: results[i].shape for i in self._given}
-        drawn = {i: torch.randn(s, generator=generator, device="cpu") for i, s in shapes.items()}
-        return {i: numbers.to(results[i]) for i, numbers in drawn.items()}
+        """They are NumPy's, since under TrialNoise torch would draw others each time."""
+        generator = np.random.default_rng(0)
+        drawn = {i: np.asarray(generator.standard_normal(results[i].shape)) for i in self._given}
+        return {i: torch.from_numpy(numbers).to(results[i]) for i, numbers in drawn.items()}
 
     def _named(self, results: Tensors, grads: Mapping[int, Tensor]) -> dict[str, Tensor]:
         count, varying = (
@@ -124,6 +125,8 @@ class Trial:
             replaying(self._noise, self._reverse),
         ):
             results = self._setting.loop(leaves, self._reverse, self._real_step)
+        # A weight that the step returns as it is has passed no function that could replace it.
+        results = [substitutes.get(id(result), result) for result in results]
         cotangents = {
             i: c for i, c in self._cotangents(results).items() if results[i].requires_grad
         }

@@ -13,6 +13,7 @@ from ..._core.private import has_vmap_rule
 from ..graph.loop import Loop, needed_from
 from ..graph.nodes import Node, launches
 from ..graph.operators import is_impure
+from ..graph.promotion import dtype_of_operands, promoted_inputs, promotes_alike_for_many_steps
 from ..sizes import Sizes
 from .straight_line import Call, StraightLine
 from .target import Values
@@ -39,6 +40,7 @@ def _serves_many_steps(node: Node) -> bool:
         node.row.many_steps
         and not any(node.args[i].varying for i in node.row.fixed_for_many_steps)
         and has_vmap_rule(node.op)
+        and (promotes_alike_for_many_steps(node) or dtype_of_operands(node) is not None)
     )
 
 
@@ -63,6 +65,11 @@ class _Segment:
         self._nodes, self._mapped = nodes, mapped
         self._takes_streams = mapped and all(map(_takes_streams, nodes))
         self._linear_layers = set(filter(_is_linear_layer, nodes if self._takes_streams else ()))
+        self._conversions = {
+            node: dict.fromkeys(promoted_inputs(node), dtype_of_operands(node))
+            for node in nodes
+            if mapped and not promotes_alike_for_many_steps(node)
+        }
         self._wanted = [node for node in nodes if node in wanted]
         self._streams = [node for node in inputs_of(nodes) if node.varying]
         last_user = {used: node for node in nodes for used in node.inputs}
@@ -77,6 +84,9 @@ class _Segment:
             if node in self._linear_layers:
                 *bias, x, weights = [local[arg] for arg in node.args]
                 local[node] = functional.linear(x, weights.t(), *bias)
+            elif dtypes := self._conversions.get(node):
+                given = {used: local[used].to(dtypes.get(used, used.dtype)) for used in node.inputs}
+                local[node] = node.evaluate(given.__getitem__, sizes)
             else:
                 local[node] = node.evaluate(local.__getitem__, sizes)
             for dead in self._freed[node]:

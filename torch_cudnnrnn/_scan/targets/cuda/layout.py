@@ -71,10 +71,12 @@ class Layout:
 
         registers = min(_MOST_REGISTERS, limits.registers // self.threads)
         self.early: set[Any] = set()
-        taken = self._choose_early(step, int(registers * _SHARE_FOR_INPUTS)) if loops else 0
+        spare = registers - self._registers_in_use(step)
+        if loops:
+            spare -= self._choose_early(step, min(spare, int(registers * _SHARE_FOR_INPUTS)))
         self.matrices = matrices_of(
             step,
-            registers - taken - self._registers_in_use(step),
+            spare,
             limits.shared_bytes - self.least_rows * self.shared_per_row,
         )
         self.distinct_matrices = matrices = [*dict.fromkeys(self.matrices.values())]
