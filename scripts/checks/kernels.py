@@ -6,8 +6,9 @@ scripts/bench/recurrences.py does.
 
 import argparse
 import contextlib
+import importlib.machinery
+import importlib.util
 import re
-import runpy
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -171,6 +172,16 @@ def check_case(make: Callable[[], Any], architectures: list[int], usages: list[U
         print(f"{'':18}launches: inference {inference}; training {training}", flush=True)
 
 
+def _imported(path: Path) -> Any:
+    """Dynamo looks a step's module up by its name, so the file must stay imported."""
+    sys.path.insert(0, str(path.resolve().parent))
+    loader = importlib.machinery.SourceFileLoader("checked_steps", str(path))
+    spec: Any = importlib.util.spec_from_loader(loader.name, loader)
+    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", type=Path)
@@ -181,8 +192,7 @@ def main() -> int:
     arguments = parser.parse_args()
     if not arguments.steps.is_file():
         parser.error(f"there is no file {arguments.steps}")
-    sys.path.insert(0, str(arguments.steps.resolve().parent))
-    cases = runpy.run_path(str(arguments.steps)).get("CASES", [])
+    cases = getattr(_imported(arguments.steps), "CASES", [])
     cases = [make for make in cases if make.__name__ in (arguments.only or [make.__name__])]
     if not cases:
         parser.error(f"{arguments.steps} has no such CASES")

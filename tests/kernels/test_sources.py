@@ -15,6 +15,7 @@ import torch_cudnnrnn as cr
 from torch_cudnnrnn._scan.call import ScanCall
 from torch_cudnnrnn._scan.errors import KernelError
 from torch_cudnnrnn._scan.explain import prepared
+from torch_cudnnrnn._scan.program.dtypes import DTYPES
 from torch_cudnnrnn._scan.runtime import flat_scan
 
 
@@ -165,6 +166,31 @@ def test_nvrtc_compiles_the_samples_without_spills(unchecked, nvrtc, make):
     for architecture in emulator.LIMITS:
         for source in [source for loop in loops_of(case, architecture) for source in loop.sources]:
             assert check_kernels.usage_of(source, architecture).spilled_bytes == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", sorted(DTYPES, key=str), ids=str)
+def test_nvrtc_takes_every_operation_in_every_dtype(unchecked, nvrtc, dtype):
+    """The host's compiler, which all other tests use, may accept what NVRTC does not."""
+    unary, binary = "", "maximum minimum lt le eq ne add mul logical_xor"
+    if dtype != torch.bool:
+        unary, binary = "abs neg argmax", f"{binary} sub fmod"
+    if dtype.is_floating_point:
+        unary += " sqrt floor round exp expm1 log log1p log2 log10 sigmoid erf erfc sin cos tan"
+        unary += " asin acos atan sinh cosh tanh asinh acosh"
+    binary += " pow atan2 copysign" if dtype.is_floating_point else " bitwise_and bitwise_or"
+
+    def step(h, x):
+        found = [getattr(h, name)(*[1] * (name == "argmax")) for name in unary.split()]
+        found += [getattr(h, name)(x) for name in binary.split()]
+        found += [h.amax(1), h.amin(1), h.prod(1).detach(), (h * x).sum(1), h.any(1)]
+        return h.flip(1).where(x > 0, x), (found, [h.to(other) for other in DTYPES])
+
+    init = torch.ones(2, 70, dtype=dtype, requires_grad=dtype.is_floating_point)
+    loops = loops_of((step, init, torch.ones(2, 2, 70, dtype=dtype)))
+    assert all(loop.schedule.startswith("one launch") for loop in loops)
+    for loop in loops:
+        assert check_kernels.usage_of(*loop.sources, 75).registers > 0
 
 
 @pytest.mark.slow
