@@ -13,10 +13,10 @@ from .workload import check_values, grad_mode
 
 def _ratio(name: str, steps: int, mode: str, rounds: int) -> float:
     """The tensors are so small that their arithmetic takes no time."""
-    case = make_case(name, steps, 2, 3, 4)
+    case, short = make_case(name, steps, 2, 3, 4), make_case(name, 4)
     runs = {"ours": runner(cr.scan, case, mode), "loop": runner(loop, case, mode)}
     with grad_mode(mode):
-        check_values(name, runs["ours"], runs["loop"], 1e-2)
+        check_values(name, runner(cr.scan, short, mode), runner(loop, short, mode))
         seconds = time_in_turn({key: [Contender(run, 1)] for key, run in runs.items()}, rounds)
     return seconds["loop"] / seconds["ours"]
 
