@@ -36,7 +36,7 @@ def replacing(pattern, text, which=0):
 
 BARRIER = r"__syncthreads\(\);"
 FAULTS = {
-    # A reader that runs first finds its word unwritten, so this barrier guards one that has been.
+    # This barrier guards words that were written before, or the fault would be an unwritten one.
     "a race in shared memory": replacing(BARRIER, "", 3),
     "a race in global memory": replacing(r"(result0.store\(.*)row \* 64LL", r"\1 0"),
     "an access out of bounds in shared memory": replacing(r"% 64 \+ 192", "% 64 + 193"),

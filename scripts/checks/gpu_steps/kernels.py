@@ -11,7 +11,6 @@ import shutil
 import statistics
 import subprocess
 import sys
-import time
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -26,7 +25,7 @@ from bench.workload import Run, check_values
 import torch_cudnnrnn as cr
 from torch_cudnnrnn._scan import gpu_switch
 
-from . import NEEDS_GPU, Entries, attempt
+from . import NEEDS_GPU, Entries, attempt, seconds_a_call
 
 _native = functools.partial(cr.scan, strict=True)
 _ROUNDS, _ROUND_SECONDS = 3, 0.01
@@ -106,20 +105,16 @@ def sanitized(device: str) -> Entries:
 
 
 def _microseconds(runs: dict[str, Run], device: str) -> dict[str, float]:
-    """For a call, with the host's time and the wait for the device. The runs take turns."""
-
-    def timed(run: Run, calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return (time.perf_counter() - start) / calls
-
+    """The runs take turns."""
     # The first calls repeat the first-use check.
-    first = {name: min(timed(run, 1) for _ in range(4)) for name, run in runs.items()}
+    first = {
+        name: min(seconds_a_call(run, device, 1) for _ in range(4)) for name, run in runs.items()
+    }
     calls = {name: max(1, int(_ROUND_SECONDS / seconds)) for name, seconds in first.items()}
-    rounds = [{name: timed(runs[name], calls[name]) for name in runs} for _ in range(_ROUNDS)]
+    rounds = [
+        {name: seconds_a_call(runs[name], device, calls[name]) for name in runs}
+        for _ in range(_ROUNDS)
+    ]
     return {name: round(statistics.median(r[name] for r in rounds) * 1e6, 1) for name in runs}
 
 

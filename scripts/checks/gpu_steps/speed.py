@@ -2,31 +2,23 @@
 
 import dataclasses
 import statistics
-import time
 
 import torch
 from bench.workload import Run, Workload, check_values, grad_mode, load_workloads
 
 import torch_cudnnrnn as cr
 
-from . import Entries, attempt
+from . import Entries, attempt, seconds_a_call
 
 _SHAPES = ["silero-vad-step", "dprnn", "recurrent-ppo", "deepar", "g2p-encoder"]
 _STACK = Workload("stack", "LSTM", 70, 40, 650, 650, layers=3, modes=["train"])
 _ROUNDS, _CALLS = 5, 4
 
 
-def _seconds(run: Run, device: str) -> float:
-    start = time.perf_counter()
-    for _ in range(_CALLS):
-        run()
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
 def _ratio(slow: Run, fast: Run, device: str) -> float:
-    rounds = [[_seconds(run, device) for run in (slow, fast)] for _ in range(_ROUNDS + 1)]
+    rounds = [
+        [seconds_a_call(run, device, _CALLS) for run in (slow, fast)] for _ in range(_ROUNDS + 1)
+    ]
     return round(statistics.median(a / b for a, b in rounds[1:]), 2)
 
 
