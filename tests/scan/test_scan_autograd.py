@@ -300,6 +300,15 @@ def test_autocast_narrows_a_state():
         )
 
 
+def test_a_state_that_only_the_gradient_reads():
+    def step(h, x):
+        new = h.sin()
+        new[:, :] = x
+        return new, new
+
+    check(step, learn(3, 2), learn(4, 3, 2))
+
+
 def test_python_threads():
     cases = [stock_cell(5, 2 + i % 2, 3, 4) for i in range(4)]
     expected = [outcome(loop(*case[:3]), case.learned) for case in cases]

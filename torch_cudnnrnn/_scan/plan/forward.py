@@ -45,7 +45,7 @@ class ForwardPass:
 
         ys, wanted = self._outputs[count:], sorted(self.live.intersection(self.gradients))
         kept = choose_reserve(
-            [*self._outputs, *self.random],
+            [*self._states, *self._outputs, *self.random],
             [self.gradients[i] for i in wanted],
             {*self._others, *self.random},
             thrifty=target.runs_programs,
