@@ -6,7 +6,8 @@ modules lead to them.
 
 import pytest
 import torch
-from scan_oracle import check, counting_work, learn, without_interpreter
+from cases import assert_same
+from scan_oracle import check, counting_work, learn, loop, outcome, without_interpreter
 from torch import nn
 from torch.nn import functional as F
 
@@ -132,11 +133,9 @@ def check_in_one_launch(step, init, xs, learned, **options):
     assert cr.explain(step, init, xs).count(": one launch") == 2
 
 
-# Torch's shape function for the LSTM's raises without biases, so Dynamo cannot trace that one.
-@pytest.mark.parametrize(
-    ("kind", "bias"), [(nn.LSTMCell, True), (nn.GRUCell, True), (nn.GRUCell, False)]
-)
-def test_cells(on_the_cpu, kind, bias):
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+def test_cells(on_the_cpu, fresh_compiler, kind, bias):
     cell, is_lstm = kind(3, 8, bias), kind is nn.LSTMCell
     fused = aten._thnn_fused_lstm_cell if is_lstm else aten._thnn_fused_gru_cell
 
@@ -152,6 +151,35 @@ def test_cells(on_the_cpu, kind, bias):
     init, xs = (learn(2, 8), learn(2, 8))[: 1 + is_lstm], learn(4, 2, 3)
     check_in_one_launch(step, init, xs, [*cell.parameters()])
     check(stock, init, xs, [*cell.parameters()], scan=lambda _, *a, **k: cr.scan(step, *a, **k))
+    compiled = torch.compile(
+        lambda init, xs: cr.scan(step, init, xs, strict=True), fullgraph=True, backend="aot_eager"
+    )
+    learned = [*init, xs, *cell.parameters()]
+    assert_same(outcome(compiled(init, xs), learned), outcome(loop(stock, init, xs), learned))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+def test_stock_cells_compile_on_cuda(gpu, fresh_compiler, kind, bias):
+    with torch.device(gpu):
+        cell, xs = kind(3, 8, bias), learn(4, 2, 3)
+        init = (learn(2, 8), learn(2, 8)) if kind is nn.LSTMCell else learn(2, 8)
+
+    def step(state, x):
+        return cell(x, state), x
+
+    compiled = torch.compile(lambda: cr.scan(step, init, xs, strict=True), fullgraph=True)
+    learned = [xs, *cell.parameters()]
+    assert_same(outcome(compiled(), learned), outcome(loop(step, init, xs), learned))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_the_gru_cells_gradient_has_shapes(bias):
+    cr.scan(lambda h, x: (h + x, h), torch.ones(1), torch.ones(2, 1))
+    with torch.device("meta"):
+        given = [learn(2, 24), learn(2, 24), learn(2, 8), *[learn(24) for _ in range(2 * bias)]]
+    grads = torch.autograd.grad(aten._thnn_fused_gru_cell(*given)[0].sum(), given)
+    assert [grad.shape for grad in grads] == [tensor.shape for tensor in given]
 
 
 @pytest.mark.parametrize("shape", [(4,), (3, 4)])

@@ -1,6 +1,5 @@
 """Picks the way that a user's scan runs. Importing this imports Dynamo."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._core import private
 from .call import ScanCall
-from .graph.fused import gru_cell_shapes
+from .graph import cell_shapes
 from .python_loop import python_scan
 from .runtime.eager import eager_scan
 from .trees import Tensors
@@ -19,10 +18,7 @@ if not _LACKING:
     from .runtime.compiled import whole_scan
     from .runtime.exported import exported_scan
 
-# Without this, Dynamo traces nn.GRUCell on a GPU anew for each batch size. If torch has its own,
-# it refuses ours.
-with contextlib.suppress(RuntimeError):
-    torch.library.register_fake("aten::_thnn_fused_gru_cell", gru_cell_shapes, allow_override=False)
+cell_shapes.register()
 
 
 @torch.compiler.assume_constant_result

@@ -69,10 +69,6 @@ def gru_cell_backward(grad: Tensor, kept: Tensor, has_bias: bool) -> tuple[Any, 
     return *both, (wide(grad) * z).to(kept.dtype), *of_biases
 
 
-def gru_cell_shapes(of_x: Tensor, of_h: Tensor, h: Tensor, *biases: Any) -> tuple[Tensor, Tensor]:
-    return h.new_empty(h.shape), h.new_empty(h.shape[0], 5 * h.shape[1])
-
-
 def rms_norm(x: Tensor, shape: Sequence[int], gain: Any, eps: float | None) -> tuple[Tensor, ...]:
     eps = torch.finfo(wide(x).dtype).eps if eps is None else eps
     scale = ((wide(x) * wide(x)).mean([*range(-len(shape), 0)], keepdim=True) + eps).rsqrt()
