@@ -54,13 +54,22 @@ def pytest_collection_modifyitems(items):
 
 
 @contextlib.contextmanager
+def _without_falling_back():
+    """That would hide a fault in the driver, or a probe that rejects a sound cuDNN."""
+    with warnings.catch_warnings():
+        reasons = "cuDNN refuses|differs from plain|wrong results|was not built|did not load"
+        warnings.filterwarnings("error", f".*({reasons}|not part of single contiguous)")
+        yield
+
+
+@contextlib.contextmanager
 def _back_end(name):
     """Yields the device whose tensors reach the named back end."""
     if name == "cuda":
         if not torch.cuda.is_available():
             pytest.skip("there is no GPU")
         stand_in.forget()
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), _without_falling_back():
             yield "cuda"
     elif name == "stand_in":
         reason = stand_in.why_unavailable()
@@ -68,9 +77,7 @@ def _back_end(name):
             pytest.fail(reason)
         if reason:
             pytest.skip(reason)
-        with stand_in.installed(), warnings.catch_warnings():
-            # Falling back would hide a fault in the driver.
-            warnings.filterwarnings("error", ".*(cuDNN refuses|differs from plain|wrong results)")
+        with stand_in.installed(), _without_falling_back():
             yield "cpu"
     else:
         before = ops.cpu_targets(None)[0]
@@ -94,6 +101,19 @@ device_per_isa = _device_fixture("device_per_isa", INSTRUCTION_SETS + BACK_ENDS[
 isa = _device_fixture("isa", INSTRUCTION_SETS)
 on_stand_in = _device_fixture("on_stand_in", ["stand_in"])
 gpu = _device_fixture("gpu", ["cuda"])
+
+
+@pytest.fixture
+def stand_in_alone():
+    """Other fixtures can ask for these two, which have no parameter."""
+    with _back_end("stand_in") as device:
+        yield device
+
+
+@pytest.fixture
+def gpu_alone():
+    with _back_end("cuda") as device:
+        yield device
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ._core.call import ALGORITHMS
 from ._core.listening import is_listening
+from ._cudnn.flattening import fill_its_storage
 from ._frontend import fx, route
 from ._frontend.conversion import Twinned
 from ._frontend.conversion import new_converted as new_converted  # Pickles look for it here.
@@ -98,6 +99,7 @@ class _Recurrent(Twinned, WeightsByName):
             self.input_mode = "skip_input"
             remove_input_matrices(self)
         adopt(self, variant)
+        flatten_weights(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in Variant._fields or not set_if_option(self, name, value):
@@ -113,8 +115,14 @@ class _Recurrent(Twinned, WeightsByName):
         reset_gains(self)
 
     def flatten_parameters(self) -> None:
-        """On a GPU, moves the weights into the block that cuDNN reads, to spare calls a copy."""
+        """On a GPU, moves the weights to where cuDNN reads them in place. `.to()` calls it."""
         flatten_weights(self)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in () if keep_vars else self._parameters:
+            if type(weight := destination.get(prefix + name)) is Tensor:
+                fill_its_storage(weight)
 
     def forward(
         self,

@@ -70,28 +70,33 @@ class Launch {
 
   std::vector<int64_t> weight_offsets() const { return network_.weights.offsets(); }
 
-  std::vector<Tensor> forward(std::optional<int64_t> least_reserve_bytes) {
+  std::vector<Tensor> forward(std::optional<int64_t> least_reserve_bytes, bool zero_biases,
+                              int64_t callers_bytes) {
+    RNN_CHECK(callers_bytes >= 0 && callers_bytes % kAlignment == 0,
+              "callers_bytes: expected a multiple of ", kAlignment, ", got ", callers_bytes);
     const auto mode = least_reserve_bytes ? CUDNN_FWD_MODE_TRAINING : CUDNN_FWD_MODE_INFERENCE;
     const TempSizes sizes = temp_sizes(mode);
     const Tensor workspace = bytes(sizes.workspace);
     std::vector<Tensor> results{make(call_.output_sizes())};
     const StatePointers finals = make_states(results);
+    char* reserve = nullptr;
     if (least_reserve_bytes) {
-      results.push_back(bytes(std::max<int64_t>(sizes.reserve, *least_reserve_bytes)));
+      const int64_t needed = callers_bytes + sizes.reserve;
+      results.push_back(bytes(std::max(needed, *least_reserve_bytes)));
+      reserve = static_cast<char*>(writable(results.back())) + callers_bytes;
     }
-    const void *x = read(call_.arguments.input), *weights = weight_space();
+    const void *x = read(call_.arguments.input), *weights = weight_space(zero_biases);
     const void *hx = initial_state(0), *cx = initial_state(1);
 
     CUDNN_CALL(cudnnRNNForward, lease_.handle(), network_.descriptor, mode,
                /*devSeqLengths=*/nullptr, x_descriptor_, x, y_descriptor_, writable(results[0]),
                h_descriptor_, hx, finals.h, c_descriptor(), cx, finals.c, network_.weights.bytes(),
-               weights, sizes.workspace, writable(workspace),
-               least_reserve_bytes ? sizes.reserve : 0,
-               least_reserve_bytes ? writable(results.back()) : nullptr);
+               weights, sizes.workspace, writable(workspace), reserve ? sizes.reserve : 0, reserve);
     return results;
   }
 
-  std::vector<Tensor> backward(const BackwardArguments& given, bool keep_reserve, bool as_views) {
+  std::vector<Tensor> backward(const BackwardArguments& given, bool keep_reserve, bool as_views,
+                               bool zero_biases) {
     const TempSizes sizes = temp_sizes(CUDNN_FWD_MODE_TRAINING);
     RNN_CHECK(given.reserve_space.numel() >= static_cast<int64_t>(sizes.reserve),
               "reserve_space: expected at least ", sizes.reserve, " bytes, got ",
@@ -106,7 +111,7 @@ class Launch {
     std::vector<Tensor> grad_states;
     const StatePointers grad_initial = make_states(grad_states);
     RNN_CHECK(given.output, "output: expected a tensor, got None");
-    const void *y = read(*given.output), *weights = weight_space();
+    const void *y = read(*given.output), *weights = weight_space(zero_biases);
     const void* dy =
         read(given.grad_output ? *given.grad_output : zeroed(make(call_.output_sizes())));
     const void *hx = initial_state(0), *cx = initial_state(1);
@@ -172,8 +177,8 @@ class Launch {
     return held_.emplace_back(dense(tensor, call_.dtype, kAlignment)).const_data_ptr();
   }
 
-  const void* weight_space() {
-    const void* in_place = network_.weights.find_in_place(call_);
+  const void* weight_space(bool zero_biases) {
+    const void* in_place = network_.weights.find_in_place(call_, zero_biases);
     return in_place ? in_place : read(network_.weights.pack(call_));
   }
 
@@ -224,7 +229,11 @@ void forward_kernel(StableIValue* stack, uint64_t, uint64_t) {
   const Arguments arguments(reader);
   const Choice choice(reader);
   const auto reserve_bytes = reader.take<std::optional<int64_t>>();
-  stack[0] = launch(Call(arguments), choice, [&](Launch& it) { return it.forward(reserve_bytes); });
+  const bool zero_biases = reader.take<bool>();
+  const auto callers_bytes = reader.take<int64_t>();
+  stack[0] = launch(Call(arguments), choice, [&](Launch& it) {
+    return it.forward(reserve_bytes, zero_biases, callers_bytes);
+  });
 }
 
 void backward_kernel(StableIValue* stack, uint64_t, uint64_t) {
@@ -233,10 +242,12 @@ void backward_kernel(StableIValue* stack, uint64_t, uint64_t) {
   const BackwardArguments given(reader);
   const Choice choice(reader);
   const bool keep_reserve = reader.take<bool>(), as_views = reader.take<bool>();
+  const bool zero_biases = reader.take<bool>();
   const Call call(arguments);
   call.check_backward(given);
-  stack[0] =
-      launch(call, choice, [&](Launch& it) { return it.backward(given, keep_reserve, as_views); });
+  stack[0] = launch(call, choice, [&](Launch& it) {
+    return it.backward(given, keep_reserve, as_views, zero_biases);
+  });
 }
 
 void weight_offsets_kernel(StableIValue* stack, uint64_t, uint64_t) {

@@ -106,25 +106,24 @@ std::vector<Tensor> WeightLayout::space_views(const Tensor& space) const {
 
 std::vector<int64_t> WeightLayout::offsets() const {
   std::vector<int64_t> found;
-  if (!weights_fill_space()) return found;
+  if (!weights_are_whole()) return found;
   for (const Run& run : runs_) found.push_back(run.space_offset);
+  found.push_back(elements_);
   return found;
 }
 
-// Never with gaps: cuDNN would take whatever lies in the place of an absent bias for that bias.
-const void* WeightLayout::find_in_place(const Call& call) const {
-  if (!weights_fill_space()) return nullptr;
+const void* WeightLayout::find_in_place(const Call& call, bool gaps_hold_zeros) const {
+  // cuDNN would take whatever lies in the place of an absent bias for that bias.
+  if (!weights_are_whole() || (elements_covered_ < elements_ && !gaps_hold_zeros)) return nullptr;
   const std::vector<Tensor>& weights = call.arguments.weights;
   const auto address = [](const Tensor& t) {
     return reinterpret_cast<uintptr_t>(t.const_data_ptr());
   };
   const int64_t bytes = weights[0].element_size();
   const uintptr_t space = address(weights[0]) - runs_[0].space_offset * bytes;
-  const int64_t in_storage = weights[0].storage_offset() - runs_[0].space_offset;
   for (const Run& run : runs_) {
     const Tensor& weight = weights[run.weight];
-    if (address(weight) != space + run.space_offset * bytes ||
-        weight.storage_offset() != in_storage + run.space_offset || !weight.is_contiguous()) {
+    if (address(weight) != space + run.space_offset * bytes || !weight.is_contiguous()) {
       return nullptr;
     }
   }

@@ -18,10 +18,10 @@ class WeightLayout {
 
   size_t bytes() const { return bytes_; }
   Tensor allocate_space(const Call& call) const;
-  // Where each weight starts in the space, in elements. None unless whole weights fill it.
+  // Where each weight starts, and then where the space ends, in elements. None if one is in pieces.
   std::vector<int64_t> offsets() const;
   // The space that the call's weights already form, or null.
-  const void* find_in_place(const Call& call) const;
+  const void* find_in_place(const Call& call, bool gaps_hold_zeros) const;
   Tensor pack(const Call& call) const;
   std::vector<Tensor> unpack(const Call& call, const Tensor& space, bool as_views) const;
 
@@ -34,7 +34,6 @@ class WeightLayout {
 
   void add(const Run& run);
   bool weights_are_whole() const { return runs_.size() == runs_.back().weight + 1; }
-  bool weights_fill_space() const { return weights_are_whole() && elements_covered_ == elements_; }
   std::vector<Tensor> weight_views(const std::vector<Tensor>& weights) const;
   std::vector<Tensor> space_views(const Tensor& space) const;
 

@@ -3,6 +3,8 @@
 All tensors are then in host memory, so int32 lengths and boolean resets play the device's.
 """
 
+import copy
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -16,7 +18,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 import torch_cudnnrnn as cr
-from torch_cudnnrnn._cudnn import runtime
+from torch_cudnnrnn._cudnn import race, runtime
 
 STEPS, BATCH, WIDTH = 32, 8, 16
 Run = Callable[[], object]
@@ -25,7 +27,16 @@ _ELEMENT_BYTES = {"float": 4, "c10::Half": 2, "c10::BFloat16": 2, "bool": 1, "un
 _NO_KERNEL = {
     *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_"),
     *("as_strided", "view", "reshape", "flatten", "slice", "select", "unsqueeze", "expand"),
-    *("detach", "alias", "to", "resolve_conj", "resolve_neg", "lift_fresh"),
+    *(
+        "detach",
+        "alias",
+        "to",
+        "split_with_sizes",
+        "split",
+        "resolve_conj",
+        "resolve_neg",
+        "lift_fresh",
+    ),
 }
 _MAKES_A_COPY = ("index_select", "cat", "where")
 
@@ -53,11 +64,9 @@ def _call(
     return run
 
 
-def _layer(flattened: bool = True, **options: Any) -> Any:
-    layer = cr.LSTM(WIDTH, WIDTH, 2, **options)
-    if flattened:
-        layer.flatten_parameters()
-    return layer
+def _layer(**options: Any) -> Any:
+    """It gets to the device as a `.cuda()` layer does."""
+    return cr.LSTM(WIDTH, WIDTH, 2, **options, dtype=torch.float64).to(torch.float32)
 
 
 def _under_autocast(run: Run) -> Run:
@@ -79,16 +88,21 @@ def kinds() -> dict[str, Callable[[], Run]]:
     return {
         "Inference": lambda: _call(_layer(), False),
         "Training": lambda: _call(_layer(), True),
-        "Inference, not flattened": lambda: _call(_layer(False), False),
-        "Training, not flattened": lambda: _call(_layer(False), True),
+        "Training, `bias=False`": lambda: _call(_layer(bias=False), True),
+        "Training, a deep copy": lambda: _call(copy.deepcopy(_layer()), True),
         "Training, autocast": lambda: _under_autocast(_call(_layer(), True)),
         "Training, compiled": lambda: _call(torch.compile(_layer(), backend="aot_eager"), True),
         "Training, dropout": lambda: _call(_layer(dropout=0.5), True),
-        "Training, `lengths`": lambda: _call(_layer(), True, keywords=on_host),
+        "Inference, dropout": lambda: _call(_layer(dropout=0.5).eval(), False),
+        "Training, `cell_clip`": lambda: _call(_layer(cell_clip=9), True),
+        "Training, `lengths`, packed": lambda: _call(
+            _layer(algorithm="standard"), True, keywords=on_host
+        ),
+        "Training, `lengths`, padded": lambda: _call(_layer(), True, keywords=on_host),
         "Training, dropout, `lengths` on the device": lambda: _call(
             _layer(dropout=0.5), True, keywords=on_device
         ),
-        "Training, `resets`": lambda: _call(
+        "Training, `resets`, padded": lambda: _call(
             _layer(), True, keywords=_new_each_time(resets=resets.long())
         ),
         "One step, `resets` on the device": lambda: _call(
@@ -201,7 +215,8 @@ def main() -> None:
     torch.set_num_threads(1)
     cr.show_config()
     columns = ("cuDNN calls", "Other operations", "Bytes copied", "Waits", "Plans", "Host µs")
-    with stand_in.installed():
+    # A race would change the way in the middle of the timing.
+    with stand_in.installed(), mock.patch.object(race, "CALLS_BEFORE_ROUND", (math.inf,) * 2):
         rounds = [{name: measure(make, 100) for name, make in kinds().items()} for _ in range(15)]
     heading("On the stand-in, not a GPU", "Call", *columns)
     for name, (cost, _) in rounds[0].items():

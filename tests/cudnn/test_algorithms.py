@@ -12,7 +12,7 @@ from stand_in import ALL, bit
 from torch import nn
 
 import torch_cudnnrnn as cr
-from torch_cudnnrnn._cudnn import algorithms, driver, runtime
+from torch_cudnnrnn._cudnn import driver, probe, runtime
 
 PERSISTENT = ["persist_static", "persist_static_small_h", "persist_dynamic"]
 STATIC, SMALL_H, _ = PERSISTENT
@@ -49,7 +49,8 @@ def wide(cell="lstm", **changes):
         (Case(lengths=(4, 4, 4), packed=True), torch.float32, A100, SMALL_H, SMALL_H),
         (Case(lengths=(4, 4, 4)), torch.float32, A100, SMALL_H, SMALL_H),
         (Case(hidden=64), torch.float16, A100, SMALL_H, SMALL_H),
-        (Case(hidden=40), torch.float16, A100, "standard", "standard"),  # wrong on an H200
+        (Case(hidden=40), torch.float16, A100, SMALL_H, SMALL_H),
+        (Case(clip=(-9, 9), skip=True, input_size=6), torch.float32, A100, SMALL_H, SMALL_H),
         (wide(), torch.float16, A100, STATIC, STATIC),
         (wide(), torch.float16, V100, STATIC, STATIC),
         (wide("gru"), torch.float16, V100, STATIC, STATIC),
@@ -75,7 +76,7 @@ def test_auto_follows_torchs_conditions(on_stand_in, case, dtype, gpu, inference
     layer, inputs = case.layer(dtype=dtype), case.inputs(dtype=dtype)
     with (
         mock.patch.object(runtime, "gpu", lambda device: runtime.Gpu(*gpu)),
-        mock.patch.multiple(algorithms.probe, fault=lambda *_: None, agree=lambda *_: True),
+        mock.patch.multiple(probe, fault=lambda *_: None, agree=lambda *_: True),
     ):
         for expected, with_gradients in ((inference, False), (training, True)) * 2:
             with torch.set_grad_enabled(with_gradients):

@@ -45,7 +45,7 @@ def test_a_cpu_only_torch_never_loads_it():
 
 
 @pytest.mark.parametrize(
-    "case", [*SAMPLES.values(), Case(input_size=6, skip=True, clip=(-0.3, 0.3))]
+    "case", [*SAMPLES.values(), Case(input_size=6, skip=True, clip=(-0.3, 0.3), has_hx=False)]
 )
 def test_one_call_is_one_cudnn_call_and_no_warning(on_stand_in, case):
     layer = case.layer()
@@ -116,7 +116,7 @@ def test_too_many_gates_are_cut_into_pieces(cudnn_device, case):
         found = case.run(layer)
     calls = [c.args[0] for c in forward.call_args_list if c.args[0].hidden_size == case.hidden]
     gates = [c.input.shape[:-1].numel() * (1 + c.bidirectional) * len(c.weights[0]) for c in calls]
-    assert gates or not any(case.lengths)
+    assert gates or case.clip or not any(case.lengths)
     assert max(gates, default=0) <= most
     assert_same(found, case.expected(cudnn_device))
 
@@ -198,6 +198,41 @@ def test_without_cudnn_it_warns_and_still_works(on_stand_in, case):
         found = case.run(case.layer())
     assert stand_in.get("training_forwards") == 0
     assert_same(found, case.expected())
+
+
+@pytest.mark.parametrize("case", [Case(), Case("gru", lengths=(2, 4, 1), packed=True)])
+def test_without_cudnn_training_runs_forward_once(on_stand_in, case):
+    stock, expected = getattr(torch, case.cell), case.expected()
+    with (
+        torch.backends.cudnn.flags(enabled=False),
+        mock.patch.object(torch, case.cell, wraps=stock) as kernel,
+        pytest.warns(UserWarning, match="enabled is False"),
+    ):
+        assert_same(case.run(case.layer()), expected)
+    assert kernel.call_count == 1
+
+
+class _OnceOnly(torch.autograd.Function):
+    """Torch's kernels on a GPU have only first derivatives."""
+
+    forward = staticmethod(lambda ctx, tensor: tensor.clone())
+    backward = staticmethod(torch.autograd.function.once_differentiable(lambda ctx, grad: grad))
+
+
+@pytest.mark.filterwarnings("ignore:.*enabled is False")
+def test_without_cudnn_there_are_still_higher_derivatives(on_stand_in):
+    def derivatives(layer):
+        x, h = Case("gru").inputs()
+        (first,) = torch.autograd.grad(layer(x, h)[0].square().sum(), x, create_graph=True)
+        jacobian = torch.autograd.functional.jacobian(lambda h: layer(x, h)[1], h, vectorize=True)
+        return jacobian, torch.autograd.grad(first.square().sum(), [h, *layer.parameters()])
+
+    stock, expected = torch.gru, derivatives(Case("gru").layer(nn))
+    with (
+        torch.backends.cudnn.flags(enabled=False),
+        mock.patch.object(torch, "gru", lambda *a: [*map(_OnceOnly.apply, stock(*a))]),
+    ):
+        assert_same(derivatives(Case("gru").layer()), expected)
 
 
 def test_bfloat16_runs_in_float32_on_older_gpus(on_stand_in):

@@ -7,13 +7,14 @@ from unittest import mock
 import pytest
 import stand_in
 import torch
-from cases import CELLS, Case, assert_near_exact, assert_same, flat
+from cases import CELLS, Case, assert_near_exact, assert_same, flat, on_reference, with_gradients
 from stand_in import ALL, bit
 from torch.utils.checkpoint import checkpoint
 
 import torch_cudnnrnn as cr
 from torch_cudnnrnn._cudnn import driver, probe
-from torch_cudnnrnn._reference import stand_by
+from torch_cudnnrnn._reference import cells, stand_by
+from torch_cudnnrnn._reference.rnn import reference
 
 FAULTS = ["wrong_output", "wrong_state_gradient", "wrong_weight_gradient"]
 # With the cudnnDataType_t, and how close a right result comes.
@@ -76,6 +77,82 @@ def test_a_wrong_persistent_algorithm_is_never_used(on_stand_in, algorithm, hidd
     case = Case("gru", layers=1, bidirectional=False)
     run_twice_with_one_warning(case, f"'{wrong}' gives wrong results", torch.float32, algorithm)
     assert stand_in.get("algorithm") != driver.CODES[wrong]
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("lengths", [None, (40, 3, 17)])
+def test_a_size_that_is_wrong_in_float16_runs_in_float32(on_stand_in, lengths, autocast, training):
+    """As on an H200, the kernel for small layers fails at some sizes, and only in float16."""
+    small_h = "persist_static_small_h"
+    stand_in.set(wrong_output=bit(small_h), faulty_type=DTYPES[torch.float16][0] + 1)
+    stand_in.set(faulty_hidden_size=6)
+    for hidden in 6, 10:
+        case = Case("gru", steps=40, hidden=hidden, lengths=lengths)
+        dtype = torch.float32 if autocast else torch.float16
+        layer, inputs = case.layer(dtype=dtype), case.inputs(dtype=dtype)
+        with torch.autocast("cpu", torch.float16, autocast), torch.set_grad_enabled(training):
+            case.call(layer, *inputs)
+            with mock.patch.object(driver, "forward", wraps=driver.forward) as forward:
+                found = case.call(layer, *inputs)
+        used = {(c.args[0].input.dtype, c.args[1].algorithm) for c in forward.call_args_list}
+        assert used == {(torch.float32 if hidden == 6 else torch.float16, driver.CODES[small_h])}
+        expected = case.expected()
+        assert_near_exact(found, torch.float16, expected[:2], 0.02)
+        if training:
+            ours = with_gradients(found, inputs)[2:]
+            exact = case.inputs()
+            with on_reference():
+                truth = with_gradients(case.call(case.layer(), *exact), exact)[2:]
+            assert_near_exact(ours, dtype, truth, 0.02)
+
+
+def test_a_size_that_is_wrong_in_float16_costs_no_other_its_algorithm(on_stand_in):
+    small_h = "persist_static_small_h"
+    stand_in.set(wrong_output=bit(small_h), faulty_hidden_size=8)
+    told = cr.explain(cr.GRU(2, 5).half(), torch.ones(3, 2, 2).half())
+    assert f"algorithm is '{small_h}'" in told and "float32" not in told
+
+
+def test_similar_batches_share_a_trial(on_stand_in):
+    layer = cr.GRU(2, 4)
+    layer(torch.ones(8, 33, 2))
+    for batches, trials in [(range(34, 40), 0), ([40], 1), ([48, 56, 63], 0), ([65], 1)]:
+        stand_in.reset_counters()
+        for batch in batches:
+            layer(torch.ones(8, batch, 2))
+        assert stand_in.get("training_forwards") == len(batches) + 2 * trials
+
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("skip_input", [False, True])
+def test_tf32_is_no_fault_even_if_it_cuts_digits_off(cell, skip_input):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            ctx.save_for_backward(a, b)
+            return cut(a) @ cut(b).t()
+
+        @staticmethod
+        def backward(ctx, grad):
+            a, b = map(cut, ctx.saved_tensors)
+            return cut(grad) @ b, cut(grad).flatten(0, -2).t() @ a.flatten(0, -2)
+
+    def cut(tensor):
+        return (tensor.view(torch.int32) & ~0x1FFF).view(torch.float32)
+
+    def linear(x, weight, bias=None):
+        found = Product.apply(x, weight) if x.dtype == torch.float32 else x @ weight.t()
+        return found if bias is None else found + bias
+
+    kind = (cell, False, True, skip_input, False, False)
+    setting = probe.Setting(torch.device("cpu"), torch.float32, *kind, driver.STANDARD, 0, True)
+    halved = probe._tolerance(setting) / 2
+    with (
+        mock.patch.multiple(probe, without_back_end=reference, _tolerance=lambda _: halved),
+        mock.patch.object(cells, "linear", linear),
+    ):
+        assert probe._differing_aspect(setting, probe._on_torchs_kernels) is None
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

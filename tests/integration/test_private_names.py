@@ -1,6 +1,7 @@
 """Torch's private names that we use: each exists and does what we think, and none is vital."""
 
 import gc
+import inspect
 import math
 import subprocess
 import sys
@@ -25,6 +26,7 @@ hidden = [
     (torch._C._autograd, "_get_current_graph_task_keep_graph"),
     (torch._C._functorch, "is_legacy_batchedtensor"),
     (torch._C, "_will_engine_execute_node"),
+    (torch._C._autograd, "_top_saved_tensors_default_hooks"),
     (torch, "_foreach_copy_"),
     (torch, "_add_batch_dim"),
     (torch, "_remove_batch_dim"),
@@ -88,6 +90,23 @@ def test_what_scan_asks_about_operators_and_storage():
     assert not private.has_vmap_rule(aten._weight_norm_interface_backward.default)
     with private.below_autograd(), private.as_outside_any_kernel():
         assert (2 * x.requires_grad_()).requires_grad
+
+
+def test_hooks_on_saved_tensors_are_seen():
+    with torch.autograd.graph.save_on_cpu():
+        assert private.has_saved_tensor_hooks()
+    assert not private.has_saved_tensor_hooks()
+
+
+def test_a_slice_of_a_storage_is_shared_as_a_part_of_the_whole():
+    whole = torch.arange(8, dtype=torch.uint8).untyped_storage()
+    part = private.storage_slice(whole, 2, 5)
+    assert (part.tolist(), part.data_ptr()) == ([2, 3, 4], whole.data_ptr() + 2)
+    whole._share_cuda_ = lambda: (0, b"handle", 8, 512, *"rest")
+    assert part._share_cuda_() == (0, b"handle", 6, 514, *"rest")
+    source = inspect.getsource(torch.multiprocessing.reductions.reduce_tensor)
+    assert "storage_size_bytes,\n            storage_offset_bytes," in source
+    assert "._share_cuda_()" in source
 
 
 def test_what_scan_asks_about_modes_hooks_and_backward():

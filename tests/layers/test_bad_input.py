@@ -29,6 +29,7 @@ def without_weight(layer, name):
 
 
 def with_freed_weight(layer):
+    layer.weight_hh_l1.data = layer.weight_hh_l1.detach().clone()  # A part of a block stays.
     layer.weight_hh_l1.untyped_storage().resize_(0)
     return layer
 

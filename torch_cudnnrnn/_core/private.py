@@ -50,6 +50,7 @@ _frame_callback: Callable[[], Any] = _find(
     "_C._dynamo.eval_frame.get_eval_frame_callback", lambda: True
 )
 _function_modes: Callable[[], int] = _find("_C._len_torch_function_stack", lambda: 1)
+_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
 _HAS_DUAL_LEVEL = _find("autograd.forward_ad._current_level", None) is not None
 
 
@@ -73,6 +74,19 @@ def _copy_each(destinations: list[Tensor], sources: list[Tensor]) -> None:
 
 
 copy_all: Callable[[list[Tensor], list[Tensor]], Any] = _find("_foreach_copy_", _copy_each)
+
+
+def storage_slice(whole: torch.UntypedStorage, start: int, end: int) -> torch.UntypedStorage:
+    """A storage for a part of another's memory, which it keeps alive."""
+    part: Any = whole[start:end]
+
+    def share() -> tuple[Any, ...]:
+        device, handle, size, offset, *rest = whole._share_cuda_()
+        return device, handle, size - start, offset + start, *rest
+
+    # torch.multiprocessing calls this, and torch's own knows only where allocations begin.
+    part._share_cuda_ = share
+    return part  # type: ignore[no-any-return]
 
 
 def _has_no_storage(tensor: Tensor) -> bool:
@@ -137,7 +151,6 @@ def register_at_private_key(
 # The rest serves scan, whose steps run as Python loops if one of these is missing.
 _FOR_PLANS = {
     "decomposition_table": "_decomp",
-    "_top_saved_tensors_default_hooks": "_C._autograd",
     "TorchDispatchMode": "utils._python_dispatch",
     "_push_mode": "utils._python_dispatch",
     "_pop_mode": "utils._python_dispatch",
@@ -529,7 +542,8 @@ def traced_code() -> list[Any]:
 
 
 def has_saved_tensor_hooks() -> bool:
-    return for_scan("_top_saved_tensors_default_hooks")(True) is not None
+    """As under a checkpoint, whose two runs of forward must save the same tensors."""
+    return _saved_tensor_hooks(True) is not None
 
 
 def only_compiled_code(function: Callable[..., Any]) -> Any:

@@ -57,10 +57,14 @@ _INTERNAL = [
     f"check({_CALL}) -> ()",
     f"check_backward({_BACKWARD}) -> ()",
     # Single cuDNN calls on full or packed batches. Forward appends a reserve space of at least
-    # reserve_bytes, unless that is None.
-    f"cudnn_forward({_CALL}, {_CHOICE}, int? reserve_bytes) -> Tensor[]",
-    f"cudnn_backward({_BACKWARD}, {_CHOICE}, bool keep_reserve, bool as_views=False) -> Tensor[]",
-    # Where each weight lies in cuDNN's weight space, in elements; none unless they fill it.
+    # reserve_bytes, unless that is None, and leaves its first bytes to the caller. With
+    # zero_biases, the caller knows that zeros lie in the place of the biases that a call lacks.
+    f"cudnn_forward({_CALL}, {_CHOICE}, int? reserve_bytes, bool zero_biases=False, "
+    "int callers_bytes=0) -> Tensor[]",
+    f"cudnn_backward({_BACKWARD}, {_CHOICE}, bool keep_reserve, bool as_views=False, "
+    "bool zero_biases=False) -> Tensor[]",
+    # Where each weight lies in cuDNN's weight space, and then its size, in elements. There are
+    # none unless each weight lies in one piece.
     f"cudnn_weight_offsets({_CALL}, {_CHOICE}) -> int[]",
     # One step on the CPU in eager mode, with few arguments to convert. Forward returns the states,
     # and in training a reserve space; backward returns what rnn_backward does.

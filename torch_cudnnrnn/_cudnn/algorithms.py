@@ -1,77 +1,90 @@
-"""Chooses among cuDNN's algorithms. A persistent one must first pass a trial at the call's size."""
+"""Chooses among cuDNN's algorithms: by rule at first, and by a race once a size keeps recurring."""
 
 import functools
-import math
-import threading
-import time
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from .._core.arguments import Call
-from .._core.call import batch_size, options, replace, state_shapes, step_count
+from .._core.call import step_count
 from .._core.native import ops
-from . import driver, heuristic, probe, runtime
+from . import driver, heuristic, probe, race, runtime, trials
 from .driver import CODES, NAMES, STANDARD, Choice
+from .trials import PASSED, WRONG
 
-_MOST_REMEMBERED = 4096
-_TIMED_RUNS = 3
-_TRIAL_STEPS = 8
-# These bounds are relative. The smallest fault seen gave 0.09, but a flipped relu or bfloat16 can
-# give as much.
-_MOST_DIFFERENCE, _MOST_COARSE_DIFFERENCE = 0.02, 0.2
+OUR_CHOICE = ("auto", "autotune")
+_DYNAMIC, _SMALL_H = CODES["persist_dynamic"], CODES[heuristic.SMALL_H]
+_MOST_SETTLED = 4096
+_FIRST_OPTION = Call._fields.index("cell")
 
-_trials: dict[Any, bool] = {}  # The value says whether the algorithm passed.
-_winners: dict[Any, int] = {}
-_settled: dict[Any, Choice] = {}
-_tuning = threading.Lock()  # Two threads timing at once would spoil each other's figures.
-
-
-def _remember(table: dict[Any, Any], key: Any, value: Any) -> None:
-    if len(table) >= _MOST_REMEMBERED:
-        table.clear()
-    table[key] = value
+_settled: dict[Any, tuple[Choice, race.Standing | None]] = {}
 
 
 def _exact_key(call: Call, training: bool) -> tuple[Any, ...] | None:
     """All that decides how a full batch runs, torch's switches included."""
-    if not (
-        call.batch_sizes is call.lengths is call.resets is None and torch.backends.cudnn.enabled
-    ):
+    is_full = call.batch_sizes is call.lengths is call.resets is None
+    if not (is_full and runtime.enabled()) or (call.clip_min is not None and call.states):
         return None
-    x, fixed = call.input, call.algorithm == "autotune" and runtime.deterministic()
-    return x.device, x.dtype, x.shape, options(call), runtime.math_type(x.dtype), fixed, training
+    x, fixed = call.input, _keeps_to_the_rule(call, training)
+    options = call[_FIRST_OPTION:]
+    return x.device, x.dtype, x.shape, options, runtime.math_type(x.dtype), fixed, training
+
+
+def _keeps_to_the_rule(call: Call, training: bool) -> bool:
+    """Autotune races at the first call, so the two runs of a checkpoint agree."""
+    return race.must_not_vary(training and call.algorithm == "auto")
+
+
+def is_settled(call: Call, training: bool) -> bool:
+    return _exact_key(call, training) in _settled
 
 
 def settled(call: Call, training: bool) -> Choice | None:
     """How such a call last ran as one cuDNN call. It then needs nothing else from Python."""
-    return _settled.get(_exact_key(call, training))
+    choice, standing = _settled.get(_exact_key(call, training), (None, None))
+    if standing is not None:
+        standing.count_call()
+        if standing.is_due():
+            return None
+    return choice
 
 
 def settle(call: Call, training: bool, choice: Choice) -> None:
     key = _exact_key(call, training)
     if key and not runtime.capturing_graph(call.input.device):  # A capture puts checks off.
-        _remember(_settled, key, choice)
+        if len(_settled) >= _MOST_SETTLED:
+            _settled.clear()
+        _settled[key] = choice, _standing(call, choice.math_type, training)
 
 
 def choose(calls: list[Call], math_type: int, training: bool) -> int:
     """Picks one algorithm for all the full or packed batches that a call was cut into."""
     call, name = calls[0], calls[0].algorithm
-    if name == "standard" or (len(calls) > 1 and name in ("auto", "autotune")):
+    is_ragged = len(calls) > 1 or heuristic.is_ragged(call)
+    if name == "standard" or (is_ragged and name in OUR_CHOICE):
         return STANDARD
-    if name == "auto":
-        return _auto(call, math_type, training)
     ops.check.default(*call)
-    if name == "autotune":
-        return _autotuned(call, math_type, training)
-    obstacle = heuristic.RAGGED if len(calls) > 1 else heuristic.obstacle(name, call, training)
+    if name in OUR_CHOICE:
+        return _fastest(call, math_type, training)
+    obstacle = heuristic.RAGGED if is_ragged else heuristic.obstacle(name, call, training)
     if obstacle:
         raise RuntimeError(f"algorithm='{name}' cannot serve {obstacle}; use 'auto' or 'autotune'")
-    passed = _passes_trial(call, Choice(CODES[name], math_type), training)
-    return STANDARD if passed is False else CODES[name]
+    is_wrong = trials.verdict(call, Choice(CODES[name], math_type), training) == WRONG
+    return STANDARD if is_wrong else CODES[name]
+
+
+def needs_float32(call: Call, math_type: int, training: bool) -> bool:
+    """Whether a small layer's kernel is wrong in half precision. It is the fastest even widened."""
+    if call.input.dtype.itemsize != 2 or call.algorithm not in OUR_CHOICE:
+        return False
+    ops.check.default(*call)
+    if call.lengths is not None or not call.input.numel():
+        return False
+    if call.resets is not None and step_count(call) > 1:
+        return False
+    return (
+        heuristic.likely_fastest(call, training) == heuristic.SMALL_H
+        and trials.verdict_if_it_runs(call, Choice(_SMALL_H, math_type), training) == WRONG
+    )
 
 
 def reason_for(call: Call, choice: Choice, training: bool) -> str:
@@ -79,17 +92,18 @@ def reason_for(call: Call, choice: Choice, training: bool) -> str:
     asked, name = call.algorithm, NAMES[choice.algorithm]
     if asked == name:
         return "that was asked for"
-    if asked not in CODES and heuristic.is_ragged(call):
+    if asked in OUR_CHOICE and heuristic.is_ragged(call):
         return f"no other serves {heuristic.RAGGED}"
-    if asked == "autotune":
-        if runtime.deterministic():
-            return "autotune is off in deterministic mode"
-        won = _winners.get(_problem(call, choice.math_type, training)) == choice.algorithm
-        return "it was the fastest when timed" if won else "no other can serve this call"
-    wanted = heuristic.likely_fastest(call, training) if asked == "auto" else asked
+    if asked == "autotune" and runtime.deterministic():
+        return "autotune is off in deterministic mode"
+    standing = _standing(call, choice.math_type, training)
+    if standing and choice.algorithm in standing.ranking:
+        is_alone = len(standing.ranking) == 1
+        return "no other can serve this call" if is_alone else "it was the fastest when timed"
+    wanted = heuristic.likely_fastest(call, training) if asked in OUR_CHOICE else asked
     if wanted == name:
         return "it is likely the fastest for these sizes, options and GPU"
-    if _trials.get(_trial_key(call, Choice(CODES[wanted], choice.math_type), training)) is False:
+    if trials.known_verdict(call, Choice(CODES[wanted], choice.math_type), training):
         return f"'{wanted}' failed its trial at these sizes, or cuDNN refused it"
     return f"'{wanted}' could not be tried on this call"
 
@@ -98,130 +112,61 @@ def can_give_up(call: Call, choice: Choice, training: bool, error: RuntimeError)
     """Whether the standard algorithm may take over from one that cuDNN has just refused."""
     if choice.algorithm == STANDARD or call.algorithm in CODES or not driver.is_refusal(error):
         return False
-    _remember(_trials, _trial_key(call, choice, training), False)
-    _winners.pop(_problem(call, choice.math_type, training), None)
+    trials.record(call, choice, training, trials.REFUSED)
+    race.standings.pop(_problem(call, choice.math_type, training), None)
     _settled.clear()
     return True
 
 
-def _auto(call: Call, math_type: int, training: bool) -> int:
-    if heuristic.is_ragged(call):
-        return STANDARD
-    ops.check.default(*call)
-    code = CODES[heuristic.likely_fastest(call, training)]
-    return code if _passes_if_it_runs(call, Choice(code, math_type), training) else STANDARD
-
-
-def _autotuned(call: Call, math_type: int, training: bool) -> int:
-    codes = [code for name, code in CODES.items() if not heuristic.obstacle(name, call, training)]
-    if runtime.deterministic() or codes == [STANDARD]:
-        return STANDARD
-    problem = _problem(call, math_type, training)
-    with _tuning:
-        winner = _winners.get(problem)
-        if winner is None:
-            if runtime.capturing_graph(call.input.device):
-                return STANDARD
-            times = {code: _seconds(call, Choice(code, math_type), training) for code in codes}
-            if math.isinf(min(times.values())):
-                return STANDARD  # It will raise its own error, which may be a passing one.
-            winner = min(times, key=times.__getitem__)
-            _remember(_winners, problem, winner)
-    # The winner's trial may have been at fewer steps.
-    return winner if _passes_if_it_runs(call, Choice(winner, math_type), training) else STANDARD
-
-
-def _size(call: Call, training: bool) -> tuple[Any, ...]:
-    x = call.input
-    return x.device, x.dtype, x.shape[-1], batch_size(call), options(call), training
-
-
 def _problem(call: Call, math_type: int, training: bool) -> tuple[Any, ...]:
-    """Lengths within a factor of two share a winner."""
-    return _size(call, training), math_type, step_count(call).bit_length()
+    """Lengths within a factor of two share a race."""
+    size = trials.size_of(call, training, exact_batch=call.algorithm == "autotune")
+    return size, math_type, step_count(call).bit_length()
 
 
-def _trial_steps(call: Call) -> int:
-    """A trial has no more steps than the call, whose batch may be as large as memory allows."""
-    return min(_TRIAL_STEPS, 1 << step_count(call).bit_length() - 1)
-
-
-def _trial_key(call: Call, choice: Choice, training: bool) -> tuple[Any, ...]:
-    return _size(call, training), choice, _trial_steps(call)
-
-
-def _passes_if_it_runs(call: Call, choice: Choice, training: bool) -> bool | None:
-    try:
-        return _passes_trial(call, choice, training)
-    except torch.OutOfMemoryError:  # calls of this very shape stay on the standard algorithm
+def _standing(call: Call, math_type: int, training: bool) -> race.Standing | None:
+    if call.algorithm not in OUR_CHOICE or _keeps_to_the_rule(call, training):
         return None
-    except RuntimeError as error:
-        if "cudnn" not in str(error).lower():
-            raise
-        _remember(_trials, _trial_key(call, choice, training), False)
-        return False
+    return race.standing_of(_problem(call, math_type, training), call.algorithm == "autotune")
 
 
-def _passes_trial(call: Call, choice: Choice, training: bool) -> bool | None:
-    """A persistent kernel may accept a size and get it wrong. None if it cannot be tried now."""
-    if choice.algorithm == STANDARD:
-        return True
-    key = _trial_key(call, choice, training)
-    passed = _trials.get(key)
-    if passed is None and not runtime.capturing_graph(call.input.device):
-        passed = not probe.fault(call, *choice, training) and _is_as_standard(
-            call, choice, training
-        )
-        _remember(_trials, key, passed)
-        if not passed:
-            _warn(NAMES[choice.algorithm], call.cell, call.input.dtype)
-    return passed
+def _fastest(call: Call, math_type: int, training: bool) -> int:
+    standing, ranking = _standing(call, math_type, training), []
+    if standing:
+        standing.count_call()
+        contenders = functools.partial(_contenders, call, math_type, training)
+        if standing.race_if_due(contenders, call.input.device):
+            _settled.clear()
+        ranking = standing.ranking
+    if not ranking and call.algorithm == "auto":
+        ranking = [CODES[heuristic.likely_fastest(call, training)]]
+    for code in ranking:
+        # Only a race may compile, which the dynamic algorithm does for each batch size.
+        compiles = code == _DYNAMIC and call.algorithm == "auto"
+        verdict = trials.known_verdict if compiles else trials.verdict_if_it_runs
+        if verdict(call, Choice(code, math_type), training) == PASSED:
+            return code
+    return STANDARD
 
 
-@functools.cache
-def _warn(name: str, cell: str, dtype: torch.dtype) -> None:
-    warnings.warn(
-        f"torch_cudnnrnn: on this GPU, cuDNN's algorithm '{name}' gives wrong results for this "
-        f"{cell} in {dtype}. The slower 'standard' takes its place wherever that is so.",
-        stacklevel=2,
-    )
+def _contenders(
+    call: Call, math_type: int, training: bool, may_compile: bool
+) -> dict[int, Callable[[], object]]:
+    favourite, is_auto = CODES[heuristic.likely_fastest(call, training)], call.algorithm == "auto"
+    codes = [code for name, code in CODES.items() if not heuristic.obstacle(name, call, training)]
+    # Where the kernel for small layers serves, the dynamic one has never come near it.
+    if _DYNAMIC in codes and (not may_compile or (is_auto and favourite == _SMALL_H)):
+        codes.remove(_DYNAMIC)
 
+    def run(choice: Choice) -> object:
+        if trials.verdict_if_it_runs(call, choice, training) != PASSED:
+            return None
+        # The call may be a padded one, which counts on this of whatever "auto" picks.
+        is_new = is_auto and call.cell == "lstm" and choice.algorithm not in (favourite, STANDARD)
+        if is_new and not probe.holds_memory(
+            call.input.device, call.input.dtype, *choice, training
+        ):
+            return None
+        return driver.results_and_gradients(call, choice, training)
 
-def _is_as_standard(call: Call, choice: Choice, training: bool) -> bool:
-    trial, standard = _trial_call(call), Choice(STANDARD, choice.math_type)
-    found, expected = (driver.results_and_gradients(trial, c, training) for c in (choice, standard))
-    coarse = call.input.dtype == torch.bfloat16 or call.cell == "rnn_relu"
-    return probe.agree(found, expected, _MOST_COARSE_DIFFERENCE if coarse else _MOST_DIFFERENCE)
-
-
-def _trial_call(call: Call) -> Call:
-    """Draws a few steps at the call's sizes, as its own values could be zeros, NaN or chaotic."""
-    x, batch = call.input, batch_size(call)
-    generator = torch.Generator(x.device).manual_seed(0)  # the user's generator must not move
-
-    def draw(shape: Sequence[int], scale: float = 1.0) -> Tensor:
-        return x.new_empty(shape).normal_(0, scale, generator=generator)
-
-    return replace(
-        call,
-        input=draw((_trial_steps(call), batch, x.shape[-1])),
-        states=[draw(shape) for shape in state_shapes(call, batch)],
-        weights=[draw(w.shape, 0.5 / w.shape[-1] ** 0.5) for w in call.weights],
-        batch_sizes=None,
-    )
-
-
-def _seconds(call: Call, choice: Choice, training: bool) -> float:
-    def run() -> float:
-        start = time.perf_counter()
-        driver.results_and_gradients(call, choice, training)
-        runtime.wait_for(call.input.device)
-        return time.perf_counter() - start
-
-    try:
-        if not _passes_trial(call, choice, training):
-            return math.inf
-        run()  # The first run compiles and loads the kernels.
-        return min(run() for _ in range(_TIMED_RUNS))
-    except RuntimeError:
-        return math.inf
+    return {code: functools.partial(run, Choice(code, math_type)) for code in (favourite, *codes)}

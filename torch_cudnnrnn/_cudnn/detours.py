@@ -1,9 +1,12 @@
-"""Calls that one cuDNN call cannot serve.
+"""Calls that one cuDNN call cannot serve, or only slowly.
 
-A detour is a differentiable function of the call. It keeps no reserve, so backward runs it again.
+A detour is a differentiable function of the call, and of a function that runs simpler calls. Inside
+an operator it keeps no reserve, so backward runs it again.
 """
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -12,18 +15,43 @@ from .._core.arguments import BackwardArguments, Call
 from .._core.call import differentiable, initial_states, map_differentiable, replace
 from .._core.listening import note
 from .._core.native import ops
-from .._core.private import autograd_inside_kernel
+from .._core.private import any_autocast, autograd_inside_kernel
+from .._core.sequences import through_padding
 from .._reference.rnn import reference
-from .._reference.stand_by import torch_can_express, warn_off_cudnn, without_back_end
-from . import oversized, probe, runtime
+from .._reference.stand_by import torch_can_express, warn_off_cudnn
+from . import algorithms, clipping, oversized, padded, probe, runtime
+from .block import cast_into_block
 from .driver import CELLS, STANDARD
+from .first_order import on_torchs_kernels
+from .passes import Run, pass_by_pass, some_steps
 
-Detour = Callable[[Call], list[Tensor]]
+Detour = Callable[[Call, Run], list[Tensor]]
 
 
-def find_detour(call: Call, math_type: int, training: bool) -> Detour | None:
+class _ThisThread(threading.local):
+    is_ruled_out = False
+
+
+_this_thread = _ThisThread()
+
+
+@contextlib.contextmanager
+def ruled_out() -> Iterator[None]:
+    """For a call that is known to need no detour."""
+    before, _this_thread.is_ruled_out = _this_thread.is_ruled_out, True
+    try:
+        yield
+    finally:
+        _this_thread.is_ruled_out = before
+
+
+def find_detour(
+    call: Call, math_type: int, training: bool, pads: bool | None = None
+) -> Detour | None:
+    if _this_thread.is_ruled_out:
+        return None
     failure = runtime.load_failure()
-    if failure or not torch.backends.cudnn.enabled:
+    if failure or not runtime.enabled():
         return _off_cudnn(call, failure or "torch.backends.cudnn.enabled is False", True)
     if call.cell not in CELLS or call.proj_size == call.hidden_size:
         ops.check.default(*call)
@@ -38,6 +66,14 @@ def find_detour(call: Call, math_type: int, training: bool) -> Detour | None:
     if oversized.is_too_large(call):
         note("Takes a detour in pieces, since it is larger than one cuDNN call can be.")
         return oversized.in_pieces
+    if algorithms.needs_float32(call, math_type, training):
+        note("Takes a detour through float32, since cuDNN's fastest kernel is wrong at this size.")
+        return _in_float32
+    if call.clip_min is not None:
+        return _for_clipping(call, training)
+    if pads is not False and padded.serves(call, training, at_any_size=bool(pads)):
+        note("Its stretches are padded to one full batch, which a persistent algorithm can take.")
+        return padded.in_columns
     return None
 
 
@@ -46,24 +82,58 @@ def _off_cudnn(call: Call, reason: str, torch_may_serve: bool) -> Detour:
     on_torch = torch_may_serve and torch_can_express(call)
     runner = "torch's own kernels" if on_torch else "a loop in plain PyTorch"
     note(f"Takes a detour through {runner}, since {reason}.")
-    return without_back_end if on_torch else reference
+    return lambda call, _: on_torchs_kernels(call) if on_torch else reference(call)
 
 
-def _in_float32(call: Call) -> list[Tensor]:
-    results = ops.rnn.default(*map_differentiable(call, Tensor.float))
-    return [result.to(call.input.dtype) for result in results]
-
-
-def run_detour(detour: Detour, call: Call) -> list[Tensor]:
+def _for_clipping(call: Call, training: bool) -> Detour | None:
     ops.check.default(*call)
-    with torch.no_grad(), torch.autocast(call.input.device.type, enabled=False):
-        return [result.contiguous() for result in detour(call)]
+    if call.resets is not None and clipping.clips_zero(call):
+        return _off_cudnn(call, "cuDNN would clip the zeros that a reset leaves", False)
+    if call.input.numel() and clipping.may_clip_on_entry(call, training):
+        note("Takes its first step apart, since cuDNN might clip the initial c.")
+        return _first_step_apart
+    return None
+
+
+def _first_step_apart(call: Call, run: Run) -> list[Tensor]:
+    def forwards(one_way: Call) -> list[Tensor]:
+        first, *states = reference(some_steps(one_way, 0, 1, one_way.states))
+        if len(one_way.input) == 1:
+            return [first, *states]
+        with ruled_out():
+            rest, *states = run(some_steps(one_way, 1, None, states))
+        return [torch.cat([first, rest]), *states]
+
+    if call.batch_sizes is None:
+        return pass_by_pass(call, forwards)
+    return through_padding(call, call.batch_sizes, lambda full: pass_by_pass(full, forwards))
+
+
+def _in_float32(call: Call, run: Run) -> list[Tensor]:
+    return [result.to(call.input.dtype) for result in run(cast_into_block(call, torch.float32))]
+
+
+def take(detour: Detour, call: Call, run: Run) -> list[Tensor]:
+    ops.check.default(*call)
+    if not any_autocast():
+        return detour(call, run)
+    with torch.autocast(call.input.device.type, enabled=False):
+        return detour(call, run)
+
+
+def take_without_gradients(detour: Detour, call: Call, run: Run) -> list[Tensor]:
+    with torch.no_grad():
+        return [result.contiguous() for result in take(detour, call, run)]
+
+
+def _through_the_operator(call: Call) -> list[Tensor]:
+    results: list[Tensor] = ops.rnn.default(*call)
+    return results
 
 
 def detour_gradients(call: Call, backward: BackwardArguments) -> list[Tensor]:
     # Torch's switches may have changed since forward; any route gives the same function.
     detour = find_detour(call, runtime.math_type(call.input.dtype), training=True)
-    detour = detour or (lambda call: ops.rnn.default(*call))
     with autograd_inside_kernel(), torch.autocast(call.input.device.type, enabled=False):
         call = map_differentiable(replace(call, states=initial_states(call)), Tensor.detach)
         wants = [backward.wants_input] + [backward.wants_states] * len(call.states)
@@ -73,7 +143,7 @@ def detour_gradients(call: Call, backward: BackwardArguments) -> list[Tensor]:
         ]
         if not leaves:
             return []
-        results = detour(call)
+        results = detour(call, _through_the_operator) if detour else _through_the_operator(call)
         given = zip(results, (backward.grad_output, backward.grad_h, backward.grad_c), strict=False)
         grads = [torch.zeros_like(result) if grad is None else grad for result, grad in given]
         found = torch.autograd.grad(results, leaves, grads, materialize_grads=True)

@@ -6,7 +6,7 @@ from .._core.arguments import Call
 from .._core.native import ops
 from .._ops.autograd import run_with_gradients
 from .._ops.watchers import needs_gradient
-from . import kernels, mappings
+from . import algorithms, detours, kernels, mappings, runtime
 
 
 def with_steps_on_host(call: Call) -> Call:
@@ -18,12 +18,19 @@ def with_steps_on_host(call: Call) -> Call:
         raise
 
 
-def run(call: Call) -> list[Tensor]:
+def run(call: Call, pads: bool | None = None) -> list[Tensor]:
+    """`pads` overrules the choice between padding a ragged call and packing it."""
     try:
-        call = mappings.with_steps_on_host(call)
-        if needs_gradient([*call.weights, call.input, *call.states]):
+        if not needs_gradient([*call.weights, call.input, *call.states]):
+            return kernels.run_inference(call, pads)
+        if algorithms.is_settled(call, True):
             return run_with_gradients(call)
-        return kernels.run_inference(call)
+        call, math_type = mappings.with_steps_on_host(call), runtime.math_type(call.input.dtype)
+        # Here autograd sees a detour's parts, so backward need not run them again.
+        if detour := detours.find_detour(call, math_type, True, pads):
+            return detours.take(detour, call, run)
+        with detours.ruled_out():
+            return run_with_gradients(call)
     except NotImplementedError:
         ops.check.default(*call)
         raise

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._core.arguments import BackwardArguments, Call
 from .._core.native import ops
-from . import runtime
+from . import clipping, runtime
+from .homes import has_zeros_for_biases
 
 CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -34,10 +35,17 @@ def is_refusal(error: RuntimeError) -> bool:
 
 def forward(call: Call, choice: Choice, least_reserve: int | None) -> list[Tensor]:
     """The results, and a reserve of at least that many bytes unless it is None."""
+    clips, ours = call.clip_min is not None, 0
+    if clips and least_reserve is not None:
+        ops.check.default(*call)
+        ours = clipping.mask_bytes(call)
     try:
-        results: list[Tensor] = _forward(*call, *choice, least_reserve)
+        zeros = not call.bias and has_zeros_for_biases(call)
+        results: list[Tensor] = _forward(*call, *choice, least_reserve, zeros, ours)
     except RuntimeError as error:
         _raise_with_cause(error, call.input.device)
+    if clips:
+        clipping.clip_last_memory(call, results)
     return results
 
 
@@ -48,8 +56,12 @@ def backward(
     keep_reserve: bool = False,
     as_views: bool = True,
 ) -> list[Tensor]:
+    if call.clip_min is not None:
+        ops.check_backward.default(*call, *given)
+        given = clipping.for_cudnn(call, given)
     try:
-        grads: list[Tensor] = _backward(*call, *given, *choice, keep_reserve, as_views)
+        zeros = not call.bias and has_zeros_for_biases(call)
+        grads: list[Tensor] = _backward(*call, *given, *choice, keep_reserve, as_views, zeros)
     except RuntimeError as error:
         _raise_with_cause(error, call.input.device)
     return grads

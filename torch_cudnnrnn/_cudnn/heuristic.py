@@ -8,7 +8,7 @@ from .._core.cells import CELLS
 from . import runtime
 
 RAGGED = "sequences of different lengths (lengths, resets or packed input)"
-_SMALL_H = "persist_static_small_h"
+SMALL_H = "persist_static_small_h"
 
 
 def obstacle(name: str, call: Call, training: bool) -> str | None:
@@ -19,16 +19,25 @@ def obstacle(name: str, call: Call, training: bool) -> str | None:
         return RAGGED
     if call.proj_size:
         return "proj_size"
-    if call.skip_input:
-        return "input_mode='skip_input'"
-    if call.clip_min is not None:
-        return "cell_clip"
     if call.input.dtype == torch.float64 and name != "persist_dynamic":
         return "float64"
-    limit = (128 if training else 192) * (2 if CELLS[call.cell].gates == 1 else 1)
-    if name == _SMALL_H and call.hidden_size > limit:
+    if name == SMALL_H and call.hidden_size > (limit := _small_h_limit(call, training)):
         return f"hidden_size={call.hidden_size}: its limit here is {limit}"
     return None
+
+
+def _small_h_limit(call: Call, training: bool) -> int:
+    return (128 if training else 192) * (2 if CELLS[call.cell].gates == 1 else 1)
+
+
+def fits_small_h(call: Call, training: bool) -> bool:
+    """Whether the kernel for small layers would take the call as a full batch."""
+    return (
+        call.hidden_size <= _small_h_limit(call, training)
+        and not call.proj_size
+        and call.input.dtype != torch.float64
+        and runtime.gpu(call.input.device).major >= 6
+    )
 
 
 def is_ragged(call: Call) -> bool:
@@ -41,10 +50,8 @@ def is_ragged(call: Call) -> bool:
 
 def likely_fastest(call: Call, training: bool) -> str:
     gpu, half = runtime.gpu(call.input.device), call.input.dtype == torch.float16
-    # Unlike torch: in float16 that kernel has been wrong, only ever off a multiple of 32 units.
-    doubtful = half and call.hidden_size % 32 != 0
-    if gpu.major >= 6 and not doubtful and not obstacle(_SMALL_H, call, training):
-        return _SMALL_H
+    if fits_small_h(call, training) and not is_ragged(call):
+        return SMALL_H
     if half and not obstacle("persist_static", call, training) and _static_pays(call, gpu):
         return "persist_static"
     return "standard"

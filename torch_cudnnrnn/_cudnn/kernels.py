@@ -14,7 +14,7 @@ from .._core.call import result_shapes, wanted_shapes
 from .._core.listening import is_listening, note
 from .._core.native import ops
 from . import algorithms, driver, runtime
-from .detours import detour_gradients, find_detour, run_detour
+from .detours import detour_gradients, find_detour, take_without_gradients
 from .driver import STANDARD, Choice
 from .mappings import Unchanged, checked_mapping_for, is_regular, mapping_for, with_steps_on_host
 
@@ -85,7 +85,7 @@ def _forward(
     if calls[0].input.numel() == 0:
         results = [[call.input.new_empty(shape) for shape in result_shapes(calls[0])]]
         return mapping.unpack_results(results), [_empty_reserve(call, least_reserve)], choice
-    settled = algorithms.settled(calls[0], training)
+    settled = None if calls[0] is call else algorithms.settled(calls[0], training)
     choice = settled or Choice(algorithms.choose(calls, math_type, training), math_type)
     least, results = 0 if training and len(calls) > 1 else least_reserve, []
     for each in calls:  # Where there are several, all take the standard algorithm.
@@ -110,12 +110,13 @@ def _one_reserve(call: Call, parts: list[Tensor], size: int | None) -> tuple[Ten
     return reserve, starts
 
 
-def run_inference(call: Call) -> list[Tensor]:
+def run_inference(call: Call, pads: bool | None = None) -> list[Tensor]:
     if choice := algorithms.settled(call, False):
         return _one_forward(call, choice, None)[0]
     call, math_type = with_steps_on_host(call), runtime.math_type(call.input.dtype)
-    detour = find_detour(call, math_type, training=False)
-    return run_detour(detour, call) if detour else _forward(call, math_type, None)[0]
+    if detour := find_detour(call, math_type, False, pads):
+        return take_without_gradients(detour, call, run_inference)
+    return _forward(call, math_type, None)[0]
 
 
 def run_forward(call: Call, size: int | None) -> list[Tensor]:
@@ -128,7 +129,8 @@ def run_forward(call: Call, size: int | None) -> list[Tensor]:
         call, math_type = with_steps_on_host(call), runtime.math_type(call.input.dtype)
         if detour := find_detour(call, math_type, training=True):
             host = HostReserved(DETOURED, size or 0, 0, 0, [])
-            return [*run_detour(detour, call), _empty_reserve(call, size), host.as_tensor()]
+            results = take_without_gradients(detour, call, run_inference)
+            return [*results, _empty_reserve(call, size), host.as_tensor()]
         results, reserves, choice = _forward(call, math_type, size or 0)
     state, (reserve, starts) = FILLED, _one_reserve(call, reserves, size)
     if size is not None and reserve.numel() > size:

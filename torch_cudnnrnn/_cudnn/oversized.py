@@ -1,20 +1,15 @@
 """Runs more steps or more elements than cuDNN takes in one call, as several calls."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from .._core.arguments import Call
-from .._core.call import (
-    batch_size,
-    directions,
-    named_weights,
-    replace,
-    result_shapes,
-    through_stack,
-)
+from .._core.call import batch_size, directions, replace, result_shapes
 from .._core.cells import CELLS
-from .._core.native import ops
-from .._core.sequences import mirrored, through_padding
+from .._core.sequences import through_padding
+from .passes import Run, pass_by_pass, some_steps
 from .reserve_bound import MOST_SLOTS_PER_STEP
 
 MOST_STEPS = 65535
@@ -40,15 +35,15 @@ def is_too_large(call: Call) -> bool:
     return steps > MOST_STEPS or steps * batch > _most_slots(call)
 
 
-def in_pieces(call: Call) -> list[Tensor]:
+def in_pieces(call: Call, run: Run) -> list[Tensor]:
     call.input.new_empty(result_shapes(call)[0])  # an impossible size fails now, not hours later
     if call.batch_sizes is not None:
-        return through_padding(call, call.batch_sizes, in_pieces)
+        return through_padding(call, call.batch_sizes, functools.partial(in_pieces, run=run))
     steps, batch = call.input.shape[0], batch_size(call)
     most = max(_most_slots(call) // min(steps, MOST_STEPS), 1)
     if batch <= most:
-        return _pass_by_pass(call)
-    parts = [ops.rnn.default(*_sequences(call, slice(i, i + most))) for i in range(0, batch, most)]
+        return pass_by_pass(call, functools.partial(_in_runs_of_steps, run=run))
+    parts = [run(_sequences(call, slice(i, i + most))) for i in range(0, batch, most)]
     return [torch.cat(results, 1) for results in zip(*parts, strict=True)]
 
 
@@ -62,50 +57,10 @@ def _sequences(call: Call, chosen: slice) -> Call:
     )
 
 
-def _pass_by_pass(call: Call) -> list[Tensor]:
-    """Only a single direction of a single layer can be cut into runs of steps."""
-    passes = named_weights(call)
-
-    def run(index: int, reverse: bool, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        one_way = replace(
-            call,
-            input=inputs[0],
-            states=[state[index : index + 1] for state in call.states],
-            weights=list(passes[index].values()),
-            num_layers=1,
-            bidirectional=False,
-            skip_input="weight_ih" not in passes[index],
-        )
-        output, *finals = _backwards(one_way) if reverse else _forwards(one_way)
-        return [output], [final[0] for final in finals]
-
-    outputs, finals = through_stack(call, [call.input], run)
-    return [*outputs, *finals]
-
-
-def _forwards(call: Call) -> list[Tensor]:
+def _in_runs_of_steps(call: Call, run: Run) -> list[Tensor]:
     outputs, states = [], call.states
     most = min(MOST_STEPS, max(_most_slots(call) // max(batch_size(call), 1), 1))
     for start in range(0, call.input.shape[0], most):
-        piece = call.input[start : start + most]
-        lengths = (
-            None if call.lengths is None else (call.lengths.long() - start).clamp(0, len(piece))
-        )
-        resets = None if call.resets is None else call.resets[start : start + most]
-        output, *states = ops.rnn.default(
-            *replace(call, input=piece, states=states, lengths=lengths, resets=resets)
-        )
+        output, *states = run(some_steps(call, start, start + most, states))
         outputs.append(output)
     return [torch.cat(outputs), *states]
-
-
-def _backwards(call: Call) -> list[Tensor]:
-    """Mirrors each sequence within its own length, and runs it forwards."""
-    resets = None
-    if call.resets is not None:
-        # A reset lies between its step and the one before, which in the mirror comes after.
-        resets = mirrored(call.resets.to(call.input.device), call.lengths).roll(1, 0)
-        resets[0] = 0
-    input = mirrored(call.input, call.lengths)
-    output, *finals = _forwards(replace(call, input=input, resets=resets))
-    return [mirrored(output, call.lengths), *finals]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.arguments import Call
+from .._core.arguments import BackwardArguments, Call
 from .._core.call import (
     Layout,
     differentiable,
@@ -23,14 +23,18 @@ from .._core.private import autograd_inside_kernel
 from .._core.threads import on_new_thread
 from .._reference.rnn import reference
 from .._reference.stand_by import torch_can_express, without_back_end
-from . import driver, runtime
+from . import driver, holding, runtime
 from .driver import STANDARD, Choice
 
-_STEPS, _BATCH, _HIDDEN, _PROJECTED = 4, 4, 8, 4
+_STEPS, _BATCH, _HIDDEN = 4, 4, 8
+# In float16 a persistent kernel has been wrong at some sizes, none of them a multiple of 32.
+_HIDDEN_IN_HALF = 32
 _RUNNING = (4, 3, 3, 1)  # at each step of the packed case
 # Relative, and several times what rounding gives. Float32 may multiply in TF32.
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-2, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _EXACT_FLOAT32_TOLERANCE = 1e-4
+_RELU_TF32_TOLERANCE = 5e-2  # TF32 may cut digits off, and relu's errors then all add up.
+_LOW, _HIGH = -0.3, 0.4
 
 
 class Setting(NamedTuple):
@@ -117,8 +121,7 @@ def _differing_aspect(setting: Setting, run: Runner) -> str | None:
         running = torch.tensor(_RUNNING, device="cpu")
         rows = call.input.flatten(0, 1)[: sum(_RUNNING)]
         cases[" on packed input"] = replace(call, input=rows, batch_sizes=running)
-    exact = setting.dtype == torch.float32 and setting.math_type == runtime.FMA_MATH
-    tolerance = _EXACT_FLOAT32_TOLERANCE if exact else _TOLERANCES[setting.dtype]
+    tolerance = _tolerance(setting)
     for form, case in cases.items():
         found, expected = run(case, setting), _on_reference(case, setting)
         count = 1 + len(call.states)
@@ -126,13 +129,52 @@ def _differing_aspect(setting: Setting, run: Runner) -> str | None:
             if not agree([t.cpu() for t in found[part]], expected[part], tolerance):
                 return aspect + form
     if setting.clips:
-        memory, inference = call.states[1].clone(), setting._replace(training=False)
-        memory[:, 0, 0] = math.nan
-        case = replace(call, states=[call.states[0], memory])
+        weights, inference = [w.clone() for w in call.weights], setting._replace(training=False)
+        weights[0 if setting.skip_input else 1][2 * call.hidden_size] = (
+            math.nan
+        )  # It makes one unit's c NaN.
+        case = replace(call, weights=weights)
         for ours, truth in zip(run(case, inference), _on_reference(case, inference), strict=True):
             if not ours.cpu().double().allclose(truth, tolerance, tolerance, equal_nan=True):
                 return "NaN"
     return None
+
+
+def _tolerance(setting: Setting) -> float:
+    if setting.dtype == torch.float32 and setting.math_type == runtime.FMA_MATH:
+        return _EXACT_FLOAT32_TOLERANCE
+    if setting.dtype == torch.float32 and setting.cell == "rnn_relu":
+        return _RELU_TF32_TOLERANCE
+    return _TOLERANCES[setting.dtype]
+
+
+@functools.cache
+def holds_memory(
+    device: torch.device, dtype: torch.dtype, algorithm: int, math_type: int, training: bool
+) -> bool:
+    """Whether forced gates leave an LSTM's c exactly as it is, and pass on only its gradient."""
+    if training and not holds_memory(device, dtype, algorithm, math_type, False):
+        return False
+    kind = ("lstm", False, True, False, False, False)
+    setting = Setting(device, dtype, *kind, algorithm, math_type, training)
+    call = moved(tiny_call(setting), device)
+    call.input[..., :1].fill_(holding.force(setting.dtype))
+    for matrix in call.weights[:8:4]:  # Only the first layer sees that feature.
+        matrix[:, :1] = holding.extra_weights(matrix, 1)
+    choice, memory = Choice(setting.algorithm, setting.math_type), call.states[1]
+    try:
+        output, _, last, *reserve = driver.forward(call, choice, 0 if setting.training else None)
+        pairs = [(last[:2], memory[:2])]
+        if setting.training:
+            grad = torch.cat([memory[:2], torch.zeros_like(memory[2:])])
+            given = BackwardArguments(output, reserve[0], None, None, grad, True, True, True)
+            grads = driver.backward(call, given, choice)
+            pairs += [(grads.pop(2), grad), *[(g, torch.zeros_like(g)) for g in grads]]
+    except RuntimeError as error:
+        if not driver.is_refusal(error):
+            raise
+        return setting.algorithm != STANDARD  # What refuses to run does no harm.
+    return all(torch.equal(*pair) for pair in pairs)
 
 
 def agree(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:
@@ -155,27 +197,34 @@ def tiny_call(setting: Setting) -> Call:
             values = values.abs() / 2  # rounding then flips no unit; see the signs below
         return values
 
-    proj_size = _PROJECTED if setting.projected else 0
-    layout = Layout(setting.cell, 2, _HIDDEN, _HIDDEN, True, proj_size, setting.skip_input)
+    hidden = _HIDDEN_IN_HALF if setting.dtype.itemsize == 2 else _HIDDEN
+    proj_size = hidden // 2 if setting.projected else 0
+    layout = Layout(setting.cell, 2, hidden, hidden, True, proj_size, setting.skip_input)
+    scale = 2 / hidden if setting.cell == "rnn_relu" else (2 * hidden) ** -0.5
     weights = [
-        draw(shape) / 4 for _, shape in weight_shapes(layout) if setting.bias or len(shape) == 2
+        draw(shape) * scale for _, shape in weight_shapes(layout) if setting.bias or len(shape) == 2
     ]
     if setting.cell == "rnn_relu":
         for weight in weights:
             weight[::3] *= -1  # these units are always off
-    widths = state_widths(setting.cell, _HIDDEN, proj_size)
+    widths = state_widths(setting.cell, hidden, proj_size)
     states = [draw((4, _BATCH, width)) for width in widths]
-    input = draw((_STEPS, _BATCH, _HIDDEN))
+    input = draw((_STEPS, _BATCH, hidden))
     if setting.cell == "rnn_relu" and setting.skip_input:
         input[..., ::3] *= -1
     call = replace(plain_call(layout, input, states, weights), bias=setting.bias)
     if setting.clips:
-        call = replace(call, clip_min=-0.3, clip_max=0.4, clip_nan=setting.clip_nan)
+        call = replace(call, clip_min=_LOW, clip_max=_HIGH, clip_nan=setting.clip_nan)
+        states[1].tanh_().mul_(_LOW)  # cuDNN is never given an initial c that it would clip.
     return map_differentiable(call, lambda tensor: tensor.to(setting.dtype))
 
 
+def moved(call: Call, device: torch.device) -> Call:
+    return map_differentiable(call, lambda tensor: tensor.to(device))
+
+
 def _on_cudnn(call: Call, setting: Setting) -> list[Tensor]:
-    call = map_differentiable(call, lambda tensor: tensor.to(setting.device))
+    call = moved(call, setting.device)
     choice = Choice(setting.algorithm, setting.math_type)
     return driver.results_and_gradients(call, choice, setting.training)
 

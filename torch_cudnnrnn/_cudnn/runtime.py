@@ -27,6 +27,10 @@ def load_failure() -> str | None:
     return None
 
 
+def enabled() -> bool:
+    return bool(torch.backends.cudnn.enabled)
+
+
 def math_type(dtype: torch.dtype) -> int:
     if dtype != torch.float32:
         return TENSOR_OP_MATH if dtype == torch.float16 else DEFAULT_MATH

@@ -19,7 +19,7 @@ from . import runtime
 from .reserve_bound import MOST_SLOTS_PER_STEP
 
 Indices = NDArray[np.int64]
-_PLANS_KEPT = 8  # each holds about 24 bytes of the device's memory for each step of a sequence
+PLANS_KEPT = 8  # each holds about 24 bytes of the device's memory for each step of a sequence
 
 
 class Gather(NamedTuple):
@@ -40,41 +40,65 @@ class Plan(NamedTuple):
     leave_back: Gather
 
 
-def plan_for(call: Call) -> Plan | None:
-    """Returns None if the lengths and resets change nothing."""
+class Raggedness(NamedTuple):
+    """All that a plan follows from."""
+
+    device: torch.device
+    stream: int  # On another one, a plan's upload might not have arrived.
+    shape: torch.Size
+    directions: int
+    batch_sizes: bytes | None
+    lengths: bytes | None
+    resets: bytes | None
+
+
+class Found(NamedTuple):
+    lengths: Indices  # of the sequences
+    step_rows: Indices  # where each step starts among the input's rows
+    # The rest is for each stretch.
+    sequence: Indices
+    start: Indices
+    length: Indices
+    anew: NDArray[np.bool_]  # whether a reset begins it
+
+
+def raggedness_of(call: Call) -> Raggedness:
     counts = [(call.batch_sizes, torch.int64), (call.lengths, torch.int64)]
     values = [
         None if t is None else t.detach().to("cpu", dtype).resolve_neg().numpy().tobytes()
         for t, dtype in [*counts, (call.resets, torch.bool)]
     ]
-    device, stack = call.input.device, (call.num_layers, directions(call))
-    # On another stream, a plan's upload might not have arrived.
-    return _plan(device, runtime.current_stream(device), call.input.shape[:-1], *stack, *values)
+    device, shape = call.input.device, call.input.shape[:-1]
+    return Raggedness(device, runtime.current_stream(device), shape, directions(call), *values)
 
 
-@functools.lru_cache(_PLANS_KEPT)
-def _plan(
-    device: torch.device,
-    stream: int,
-    shape: torch.Size,
-    layers: int,
-    ways: int,
-    batch_sizes: bytes | None,
-    given_lengths: bytes | None,
-    resets: bytes | None,
-) -> Plan | None:
-    if batch_sizes is not None:
-        running = np.frombuffer(batch_sizes, np.int64)
+def find_stretches(given: Raggedness) -> Found | None:
+    """Returns None if the lengths and resets change nothing, and all sequences are as long."""
+    if given.batch_sizes is not None:
+        running = np.frombuffer(given.batch_sizes, np.int64)
         lengths, step_rows = _longer_than(running), np.cumsum(running) - running
     else:
-        steps, batch = shape
+        steps, batch = given.shape
         full, step_rows = np.full(batch, steps), np.arange(steps) * batch
-        lengths = full if given_lengths is None else np.frombuffer(given_lengths, np.int64)
-    batch, row_count = len(lengths), shape.numel()
+        lengths = full if given.lengths is None else np.frombuffer(given.lengths, np.int64)
+    reset_rows = np.flatnonzero(np.frombuffer(given.resets or b"", bool))
+    found = Found(lengths, step_rows, *_between_resets(lengths, step_rows, reset_rows))
+    is_full = lengths.sum() == len(step_rows) * len(lengths) > 0
+    return None if is_full and not found.anew.any() else found
 
-    reset_rows = np.flatnonzero(np.frombuffer(resets or b"", bool))
-    sequence, start, length, anew = _find_stretches(lengths, step_rows, reset_rows)
-    if length.sum() == row_count > 0 and not anew.any():
+
+def plan_for(call: Call) -> Plan | None:
+    """Returns None if the lengths and resets change nothing."""
+    return _plan(raggedness_of(call), call.num_layers)
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(raggedness: Raggedness, layers: int) -> Plan | None:
+    if (found := find_stretches(raggedness)) is None:
+        return None
+    lengths, step_rows, sequence, start, length, anew = found
+    ways, batch, row_count = raggedness.directions, len(lengths), raggedness.shape.numel()
+    if length.sum() == row_count > 0 and not anew.any():  # It is packed already.
         return None
     order = np.argsort(-length, kind="stable")
     slot = np.argsort(order)
@@ -106,7 +130,7 @@ def _plan(
         *_gather(len(passes) * batch, outer, exits),
         *_gather(len(passes) * count, exits, outer),
     ]
-    indices = runtime.upload(torch.from_numpy(np.concatenate(parts)), device)
+    indices = runtime.upload(torch.from_numpy(np.concatenate(parts)), raggedness.device)
     on_device, *pairs = indices.split([len(part) for part in parts])
     gathers = [
         Gather(rows, holes if len(holes) else None)
@@ -115,10 +139,13 @@ def _plan(
     return Plan(count, batches, on_device, *gathers)
 
 
-def _find_stretches(
+def _between_resets(
     lengths: Indices, step_rows: Indices, reset_rows: Indices
 ) -> tuple[Indices, Indices, Indices, NDArray[np.bool_]]:
     """Returns each stretch's sequence, first step and length, and whether a reset begins it."""
+    if not len(reset_rows):
+        sequence = np.flatnonzero(lengths)
+        return sequence, np.zeros_like(sequence), lengths[sequence], np.zeros(len(sequence), bool)
     steps = len(step_rows)
     step = np.searchsorted(step_rows, reset_rows, "right") - 1
     owner = reset_rows - step_rows[step]

@@ -140,6 +140,7 @@ def become_ours(module: nn.Module) -> None:
     _change_class(module, converted_class(own_class(module)))
     if isinstance(module, nn.RNNBase):
         drop_cached_weights(module)
+        module.flatten_parameters()
 
 
 def check_revertible(module: nn.Module, action: str) -> None:

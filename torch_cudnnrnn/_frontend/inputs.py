@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from .._core.arguments import Call
+from .._core.call import state_shapes
 from .._core.private import compiling, is_tracing
 
 
@@ -87,6 +89,15 @@ def check_state_rank(states: list[Tensor], rank: int) -> None:
             raise RuntimeError(
                 f"For {'batched 3-D' if rank == 3 else 'unbatched 2-D'} input, hx should also be "
                 f"{rank}-D but got {state.dim()}-D tensor"
+            )
+
+
+def check_state_count(call: Call) -> None:
+    """Slicing the states by layer would hide a wrong number of them."""
+    for state, shape in zip(call.states, state_shapes(call, 0), strict=False):
+        if state.dim() != 3 or state.shape[0] != shape[0]:
+            raise RuntimeError(
+                f"hx: expected shape [{shape[0]}, batch, {shape[2]}], got {list(state.shape)}"
             )
 
 

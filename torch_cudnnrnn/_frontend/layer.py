@@ -11,14 +11,14 @@ from .._core.arguments import Call
 from .._core.call import Layout, replace, state_shapes
 from .._core.cells import CELLS
 from .._core.private import autocast_is_on, compiling
-from .._cudnn.block import move_into_block
+from .._cudnn.flattening import flatten
 from .._ops.autocast import is_cast
 from . import inputs, route
 from .frozen import run_frozen
 from .options import OUR_OPTIONS, SETTINGS, clip_bounds
 from .scanned import run_scanned
 from .stack import run_stack
-from .variants import gains_of, variant_of
+from .variants import gains_of, options_in_use, variant_of
 from .weights import stored_weights
 
 _CELL_OF_MODE = {cell.upper(): cell for cell in CELLS}
@@ -64,12 +64,13 @@ def run_layer(
 
 
 def flatten_weights(layer: Any) -> None:
-    if compiling() or layer._varied:
+    if compiling() or options_in_use(layer, training=False):
         return
     sizes = (layer.num_layers, layer.hidden_size, layer.input_size, bool(layer.bidirectional))
     skips = layer.input_mode == "skip_input"
     layout = Layout(_CELL_OF_MODE[layer.mode], *sizes, layer.proj_size, skips)
-    move_into_block(stored_weights(layer), layout)
+    # Dropout acts between calls of single layers.
+    flatten(stored_weights(layer), layout, bool(layer.bias), bool(layer.dropout))
 
 
 def _check_dtype(input: Tensor, weight: Tensor) -> None:

@@ -11,7 +11,7 @@ from .._core.arguments import Call
 from .._core.private import compiling
 from .._reference.cells import STEPS, Variation, Weights, input_product
 from .._scan.capture.explicit import ExplicitStep, Operands
-from .._scan.runtime.explicit import explicit_scan
+from .._scan.runtime.explicit import Request
 from .activations import as_harmless, as_pure
 from .scan_call import checked_scan
 from .variants import Variant
@@ -46,7 +46,7 @@ def _bound(tensors: Sequence[Tensor], roles: Sequence[str], form: _Form, widths:
 _EXPLICIT = ExplicitStep(_bound)
 
 
-def scan_one_pass(
+def scan_or_request(
     call: Call,
     variant: Variant,
     weights: Weights,
@@ -55,8 +55,11 @@ def scan_one_pass(
     reverse: bool,
     training: bool,
     return_states: bool,
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Returns the final states; and the output, or with `return_states` each state's history."""
+) -> Request | list[Tensor]:
+    """Describes an explicit scan if the activations allow one. Otherwise it runs a user's.
+
+    Either gives the final states; then the output, or with `return_states` each state's history.
+    """
     tensors = dict(weights)
     if training and variant.recurrent_dropout:
         tensors["mask"] = torch.dropout(torch.ones_like(states[0]), variant.recurrent_dropout, True)
@@ -72,9 +75,9 @@ def scan_one_pass(
     form = _Form(kind, training and bool(variant.zoneout), return_states)
     if not is_explicit:
         step = functools.partial(_step, tensors, form)
-        return checked_scan(step, states, [x], call.lengths, call.resets, reverse, False)
+        final, history = checked_scan(step, states, [x], call.lengths, call.resets, reverse, False)
+        return [*final, *history]
     # Layers of other widths are other steps, which leaves the batch as the one size that varies.
     widths = x.shape[-1], call.hidden_size, call.proj_size
     operands = Operands([*tensors.values()], (tuple(tensors), form, widths))
-    results = explicit_scan(_EXPLICIT, operands, states, [x], call.lengths, call.resets, reverse)
-    return results[: len(states)], results[len(states) :]
+    return Request(_EXPLICIT, operands, states, [x], call.lengths, call.resets, reverse)

@@ -22,7 +22,7 @@ from .._cudnn import CUDNN as CUDNN_BACK_END
 from .._ops.watchers import needs_gradient, watcher_of
 from .._reference.stand_by import TORCH_CELLS, torch_can_express
 from . import fx
-from .variants import changes, options_torch_lacks, variant_of
+from .variants import options_in_use, options_torch_lacks
 
 # A route is one of the runners below and the reason for it. They are plain strings in a plain
 # tuple, because an Enum or a NamedTuple would be a noticeable part of a small call's time.
@@ -84,9 +84,8 @@ def layer_route(
             return TORCH_FORWARD, "the ONNX exporter finds the packing only around torch's layer"
     if return_states is not False:
         return SCAN, "the built-in cells lack return_states"
-    if is_module and layer._varied:
-        lacking = ", ".join(changes(variant_of(layer))) or "the options that it was made with"
-        return SCAN, f"the built-in cells lack {lacking}"
+    if is_module and layer._varied and (lacking := options_in_use(layer, layer.training)):
+        return SCAN, f"the built-in cells lack {', '.join(lacking)}"
     if is_for_onnx:
         return ONNX_NODES, "it is being exported to ONNX"
 

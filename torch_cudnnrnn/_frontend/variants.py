@@ -57,6 +57,12 @@ def changes(variant: Variant) -> dict[str, Any]:
     return {name: variant[i] for i, name in enumerate(Variant._fields) if variant[i] != PLAIN[i]}
 
 
+def options_in_use(layer: Any, training: bool) -> list[str]:
+    """Names the options that make a call differ from the plain layer's."""
+    changed = changes(variant_of(layer))
+    return [name for name in changed if training or name != "recurrent_dropout"]
+
+
 def check_rates(variant: Variant) -> None:
     for name, rate in (
         ("recurrent_dropout", variant.recurrent_dropout),

@@ -31,7 +31,9 @@ class WeightsByName(nn.RNNBase):
         super(nn.RNNBase, self).__setstate__(state)
 
     def _apply(self, *arguments: Any, **keywords: Any) -> Any:
-        return super(nn.RNNBase, self)._apply(*arguments, **keywords)
+        applied = super(nn.RNNBase, self)._apply(*arguments, **keywords)
+        self.flatten_parameters()
+        return applied
 
     def _init_flat_weights(self) -> None:
         pass

@@ -42,7 +42,7 @@ def input_product(cell: str, x: Tensor, weights: Weights) -> Tensor:
     return torch.cat([x] * CELLS[cell].gates, -1) + weights.get("bias_ih", 0)
 
 
-def _clip(memory: Tensor, kind: Variation) -> Tensor:
+def clip(memory: Tensor, kind: Variation) -> Tensor:
     if kind.clip_min is None or kind.clip_max is None:
         return memory
     low, high = memory.new_full((), kind.clip_min), memory.new_full((), kind.clip_max)
@@ -55,7 +55,7 @@ def _lstm(
     from_input: Tensor, h: Tensor, states: list[Tensor], weights: Weights, kind: Variation
 ) -> list[Tensor]:
     i, f, g, o = (from_input + _product(h, weights, "hh")).chunk(4, -1)
-    shown = c = _clip(kind.gate(f) * states[1] + kind.gate(i) * kind.activation(g), kind)
+    shown = c = clip(kind.gate(f) * states[1] + kind.gate(i) * kind.activation(g), kind)
     if "gain_c" in weights:
         shown = layer_norm(c, c.shape[-1:], weights["gain_c"], weights["bias_c"])
     h = kind.gate(o) * kind.activation(shown)

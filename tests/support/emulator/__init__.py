@@ -135,7 +135,7 @@ class EmulatedGpu:
     """Stands where the product's Gpu does, and keeps a list of its launches."""
 
     def __init__(self, limits):
-        self.limits, self.launches = limits, []
+        self.limits, self.launches, self.overlaps = limits, [], 0
 
     def function(self, source, name):
         return entries(source)[name]
@@ -143,7 +143,18 @@ class EmulatedGpu:
     def blocks_at_once(self, function, threads, shared_bytes):
         return self.limits.multiprocessors
 
-    def launch(self, function, geometry, given):
+    @contextlib.contextmanager
+    def side_stream(self):
+        """Its kernels run as late as they may, so whatever reads their results too soon shows."""
+        yield (waiting := [])
+        self.overlaps += 1
+        for launch in waiting:
+            self.launch(*launch)
+
+    def launch(self, function, geometry, given, stream=None):
+        if stream is not None:
+            stream.append((function, geometry, given))
+            return
         if geometry.shared_bytes > self.limits.shared_bytes or min(geometry[:3]) < 1:
             raise Fault(f"{geometry} is beyond {self.limits}")
         self.launches.append(geometry)

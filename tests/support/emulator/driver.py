@@ -205,9 +205,9 @@ class Driver:
             self._cubins[cubin := compile_(source, architecture)] = source, architecture
             return cubin
 
-        def with_tensors_known(owner, function, geometry, given):
+        def with_tensors_known(owner, function, geometry, given, *stream):
             self._tensors = [*filter(torch.is_tensor, given)]
-            launch(owner, function, geometry, given)
+            launch(owner, function, geometry, given, *stream)
 
         def current_stream(asked):
             return SimpleNamespace(cuda_stream=self.thread.streams.get(asked.index, 0))

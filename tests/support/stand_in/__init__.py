@@ -18,7 +18,18 @@ from building import native
 from torch.utils import cpp_extension
 
 from torch_cudnnrnn._core.back_ends import BACK_ENDS
-from torch_cudnnrnn._cudnn import CUDNN, algorithms, driver, probe, runtime, stretches
+from torch_cudnnrnn._cudnn import (
+    CUDNN,
+    algorithms,
+    block,
+    columns,
+    driver,
+    probe,
+    race,
+    runtime,
+    stretches,
+    trials,
+)
 from torch_cudnnrnn._cudnn.kernels import KERNELS
 from torch_cudnnrnn._reference import stand_by
 
@@ -27,9 +38,10 @@ SWITCHES = (
     "no_arithmetic",
     "most_persistent_steps",
     "most_persistent_backward_steps",
-    "failing_forward",  # this and the next five are bit masks over cudnnRNNAlgo_t
+    "failing_forward",  # this and the next six are bit masks over cudnnRNNAlgo_t
     "failing_backward",
     "slow_algorithms",
+    "leaking_gates",  # an LSTM's gates never quite open
     "wrong_output",
     "wrong_state_gradient",
     "wrong_weight_gradient",
@@ -101,18 +113,20 @@ def get(name):
 
 
 def forget_algorithms():
-    for remembered in (algorithms._trials, algorithms._winners, algorithms._settled):
+    for remembered in (trials.verdicts, race.standings, algorithms._settled):
         remembered.clear()
-    algorithms._warn.cache_clear()
+    trials._warn.cache_clear()
+    race.Standing.quiet_until = 0.0
 
 
 def forget_plans():
     stretches._plan.cache_clear()
+    columns._columns.cache_clear()
 
 
 def plans_made():
     """Counts the plans for lengths and resets since they were last forgotten."""
-    return stretches._plan.cache_info().misses
+    return stretches._plan.cache_info().misses + columns._columns.cache_info().misses
 
 
 def forget():
@@ -121,6 +135,8 @@ def forget():
     forget_plans()
     probe._faults.clear()
     probe._torch_is_right.cache_clear()
+    probe.holds_memory.cache_clear()
+    block._ask_torch.cache_clear()
     stand_by.warn_off_cudnn.cache_clear()
 
 
@@ -156,8 +172,10 @@ def installed():
         upload=lambda tensor, device: tensor,
     )
     # By this clock a slow algorithm loses to any other, however busy the machine is.
-    clock = SimpleNamespace(perf_counter=lambda: time.perf_counter() + 60 * get("slow_calls"))
-    timing = mock.patch.object(algorithms, "time", clock)
+    clock = SimpleNamespace(
+        perf_counter=lambda: time.perf_counter() + 60 * get("slow_calls"), monotonic=time.monotonic
+    )
+    timing = mock.patch.object(race, "time", clock)
     try:
         # Compiled graphs differ from the CPU engine's in their reserve sizes.
         cache_key = torch.compiler.config.patch(

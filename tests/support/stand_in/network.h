@@ -67,13 +67,22 @@ class Evaluation {
     return tape_.add(product, blocks_.at({true, pass, id}));
   }
 
+  Node* gated(Node* sum) {
+    Node* gate = tape_.sigmoid(sum);
+    if (!gates_leak_) return gate;
+    return tape_.map(
+        gate, [](double v) { return v * (1 - 1e-6); }, [](double, double) { return 1.0; });
+  }
+
+  // It is unknown whether a value on a bound passes its gradient on, so here it does not.
   Node* clip(Node* c) {
+    if (!net_.clips) return c;
     const double low = net_.low, high = net_.high;
     const double nan = !net_.clips_nan ? std::nan("") : setting("nan_clips_to_max") ? high : low;
     const bool passes_gradient = setting("clip_passes_gradient");
     return tape_.map(
         c, [=](double v) { return std::isnan(v) ? nan : std::fmin(std::fmax(v, low), high); },
-        [=](double v, double) { return passes_gradient || (v >= low && v <= high); });
+        [=](double v, double) { return passes_gradient || (v > low && v < high); });
   }
 
   void step(int pass, Node* input, Node*& h, Node*& c) {
@@ -82,9 +91,9 @@ class Evaluation {
       return t.add(linear(pass, id, input), linear(pass, net_.gates + id, h));
     };
     if (net_.cell == CUDNN_LSTM) {
-      c = t.add(t.times(t.sigmoid(gate(1)), c), t.times(t.sigmoid(gate(0)), t.tanh(gate(2))));
-      if (net_.clips) c = clip(c);
-      h = t.times(t.sigmoid(gate(3)), t.tanh(c));
+      // An H200 clips c wherever it reads it, so the initial one too, and not the one it returns.
+      c = t.add(t.times(gated(gate(1)), clip(c)), t.times(gated(gate(0)), t.tanh(gate(2))));
+      h = t.times(gated(gate(3)), t.tanh(clip(c)));
       if (net_.state != net_.hidden) h = t.product(blocks_.at({false, pass, 8}), h);
     } else if (net_.cell == CUDNN_GRU) {
       Node *reset = t.sigmoid(gate(0)), *update = t.sigmoid(gate(1));
@@ -97,6 +106,7 @@ class Evaluation {
 
   const Net& net_;
   const bool skip_drops_bias_ = setting("skip_drops_bias");
+  const bool gates_leak_ = setting("leaking_gates") >> net_.algorithm & 1;
   std::map<std::tuple<bool, int, int>, Node*> blocks_;
 };
 

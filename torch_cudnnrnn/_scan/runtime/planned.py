@@ -46,16 +46,21 @@ def run_planned(job: Job, inputs: Tensors) -> list[Tensor]:
 def _run(job: Job, inputs: Tensors) -> list[Tensor]:
     plan, sizes = job.planned
     if plan.flowing:
-        return list(_apply(job, *map(_safe_to_keep, inputs)))
+        return list(_apply(job, *map(safe_to_keep, inputs)))
     if not torch.is_grad_enabled():
         return plan.forward.run(inputs, job.reverse, sizes, keep=False)[0]
     with torch.no_grad():
         return plan.forward.run(inputs, job.reverse, sizes, keep=False)[0]
 
 
-def _safe_to_keep(tensor: Tensor) -> Tensor:
+def safe_to_keep(tensor: Tensor) -> Tensor:
     """Backward reads inputs that the loop may have kept only a copy of, or nothing."""
     return tensor.clone() if type(tensor) is Tensor and may_change_unseen(tensor) else tensor
+
+
+def as_saved(inputs: Tensors) -> list[Tensor]:
+    """Autograd refuses to save what inference mode made, which the loop may never have saved."""
+    return [t.clone() if t.is_inference() else t for t in inputs]
 
 
 class _Scan(torch.autograd.Function):
@@ -71,17 +76,14 @@ class _Scan(torch.autograd.Function):
             ctx.mark_non_differentiable(
                 *[r for i, r in enumerate(results) if i not in plan.flowing]
             )
-        # Autograd refuses to save what inference mode made, which the loop may never have saved.
-        ctx.save_for_backward(*[t.clone() if t.is_inference() else t for t in inputs], *reserve)
+        ctx.save_for_backward(*as_saved(inputs), *reserve)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         job, saved, needs = ctx.job, ctx.saved_tensors, ctx.needs_input_grad[1:]
         given = {i: grads[i] for i in job.planned.plan.flowing if grads[i] is not None}
-        found = (
-            _gradients(job, saved[: len(needs)], saved[len(needs) :], needs, given) if given else {}
-        )
+        found = gradients(job, saved[: len(needs)], saved[len(needs) :], needs, given)
         return None, *[found.get(i) if need else None for i, need in enumerate(needs)]
 
 
@@ -90,9 +92,11 @@ _apply = super(torch.autograd.Function, _Scan).apply  # type: ignore[misc]
 
 
 @private.outside_dynamo
-def _gradients(
+def gradients(
     job: Job, inputs: Tensors, reserve: Tensors, needs: Sequence[bool], grads: dict[int, Tensor]
 ) -> dict[int, Tensor]:
+    if not grads:
+        return {}
     (plan, sizes), setting, reverse, before_backward, _ = job
     if before_backward:
         before_backward()
@@ -112,6 +116,18 @@ def _gradients(
         except NotNativeError as problem:
             warn_once(setting.step, problem)
     return _by_the_loop(job, inputs, reserve[: len(plan.forward.random)], needs, grads)
+
+
+def is_routine(job: Job, grads: dict[int, Tensor]) -> bool:
+    """Whether `gradients` will do nothing but run a plan that has passed its check."""
+    (plan, sizes), given = job.planned, frozenset(grads)
+    if given not in plan.passed or torch.is_grad_enabled() or not _are_plain([*grads.values()]):
+        return False
+    try:
+        plan.passes(given, sizes)
+    except NotNativeError:
+        return False
+    return given in plan.passed
 
 
 def _are_plain(grads: Tensors) -> bool:

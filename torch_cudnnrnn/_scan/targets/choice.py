@@ -10,6 +10,10 @@ from .target import InnerLoop
 TARGETS: dict[str, tuple[type[InnerLoop], ...]] = {"cpu": (InterpretedLoop,)}
 
 
+def generates_kernels(tensor: Tensor) -> bool:
+    return targets_for(tensor)[0] not in (InterpretedLoop, TorchLoop)
+
+
 def targets_for(tensor: Tensor) -> tuple[type[InnerLoop], ...]:
     """They come in the order in which they are tried."""
     if tensor.is_cuda and kernels_are_on():

@@ -41,7 +41,7 @@ class Gpu:
         # Torch works in this context. It is never released, since graphs may outlive any plan.
         self._context = self._call("cuDevicePrimaryCtxRetain", self._handle)
         self._modules: dict[str, Any] = {}
-        self._lock = threading.Lock()
+        self._lock, self._of_thread = threading.Lock(), threading.local()
         self.limits = Limits(
             10 * self._limit("COMPUTE_CAPABILITY_MAJOR") + self._limit("COMPUTE_CAPABILITY_MINOR"),
             self._limit("MULTIPROCESSOR_COUNT"),
@@ -86,13 +86,32 @@ class Gpu:
             each = self._call(query, function, threads, shared_bytes)
         return max(1, int(each)) * self.limits.multiprocessors
 
-    def launch(self, function: Any, geometry: Geometry, given: Sequence[Tensor | int]) -> None:
+    @contextlib.contextmanager
+    def side_stream(self) -> Iterator[int]:
+        """Its work follows what torch's stream has had so far, and precedes what it gets after."""
+        if not hasattr(self._of_thread, "side"):  # A shared one could join another's capture.
+            self._of_thread.side = torch.cuda.Stream(self._device)
+        main, side = torch.cuda.current_stream(self._device), self._of_thread.side
+        side.wait_stream(main)
+        try:
+            yield side.cuda_stream
+        finally:
+            main.wait_stream(side)
+
+    def launch(
+        self,
+        function: Any,
+        geometry: Geometry,
+        given: Sequence[Tensor | int],
+        stream: int | None = None,
+    ) -> None:
         """The kernel's one parameter is an array of words, with its address for each tensor."""
         numbers = [word if type(word) is int else word.data_ptr() for word in given]  # type: ignore[union-attr]
         words = (ctypes.c_int64 * len(numbers))(*numbers)
         parameters = ctypes.c_void_p(ctypes.addressof(words))
         blocks, lanes, rows, shared_bytes = geometry
-        stream = torch.cuda.current_stream(self._device).cuda_stream
+        if stream is None:
+            stream = torch.cuda.current_stream(self._device).cuda_stream
         with self._current():
             self._call(
                 "cuLaunchKernel",

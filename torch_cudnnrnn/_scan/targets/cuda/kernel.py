@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import KernelError, NotNativeError
+from ...overlap import take_partner
 from ...program.instructions import Program
 from ...program.views import Buffer, Role, View
 from ...sizes import Sizes, resolved
@@ -104,7 +105,12 @@ class Kernel:
         if layout.packed_bytes:
             blocks = ceil_div(layout.packed_bytes, 16 * PACKING_THREADS)
             self._gpu.launch(self._pack, gpu.Geometry(blocks, PACKING_THREADS, 1, 0), words)
-        self._gpu.launch(self._run, geometry, words)
+        if partner := take_partner():
+            with self._gpu.side_stream() as stream:
+                self._gpu.launch(self._run, geometry, words, stream)
+                partner()
+        else:
+            self._gpu.launch(self._run, geometry, words)
         return outputs
 
     def _words(self, size: int) -> Tensor | int:
