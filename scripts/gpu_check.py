@@ -26,22 +26,18 @@ REHEARSAL_SECONDS = 3600  # the stand-in is slow
 SHARES = {
     "build": 0,  # it may take all the time, as nothing runs without it
     "environment.describe": 10,
+    "probes.verdicts": 25,
     "suite": 170,
-    "kernels.sanitized": 90,
-    "accuracy.every_algorithm": 50,
+    "kernels.sanitized": 80,
+    "accuracy.every_algorithm": 60,
     "sizes.reserve_against_bound": 15,
-    "kernels.speed": 110,
-    "kernels.against_jax": 40,
-    "speed.against_torch": 60,
-    "speed.dropout": 15,
-    **{
-        f"unknowns.{name}": 8
-        for name in ("clipping", "skip_input", "determinism", "packed_capture", "huge_gates")
-    },
-    **{
-        f"raw_unknowns.{name}": 8
-        for name in ("weight_layout", "padding", "zero_length", "dropout", "alignment")
-    },
+    "speed.at_first": 35,
+    "speed.ragged": 45,
+    "kernels.speed": 100,
+    "speed.options": 30,
+    "speed.raced": 35,
+    "speed.varying_batches": 15,
+    "kernels.against_jax": 30,
 }
 
 

@@ -4,12 +4,9 @@ It returns JSON, or if it is long, yields a name and JSON for each result.
 """
 
 import json
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-
-import torch
 
 Entries = Iterator[tuple[str, Any]]
 NEEDS_GPU = "not rehearsed: the stand-in cannot answer this"
@@ -21,16 +18,6 @@ def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
     except RuntimeError as error:
         return f"refused: {str(error)[:300]}"
-
-
-def seconds_a_call(run: Callable[[], Any], device: str, calls: int) -> float:
-    """With the host's time, and the wait for the device."""
-    start = time.perf_counter()
-    for _ in range(calls):
-        run()
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) / calls
 
 
 def record(path: Path, key: str, value: Any) -> None:

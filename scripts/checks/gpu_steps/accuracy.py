@@ -1,6 +1,7 @@
 """Every algorithm and dtype against float64, at sizes where cuDNN may change kernels."""
 
 import itertools
+import sys
 import warnings
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch
 from bench.workload import Workload, grad_mode
 
 import torch_cudnnrnn as cr
+from torch_cudnnrnn._cudnn import trials
 
 from . import Entries, attempt
 
 _BOUND = {"float32": 5e-3, "float16": 2e-2, "bfloat16": 1e-1}  # float32 multiplies in TF32
+_BOUND_WITH_FLIPS = 0.2  # Rounding turns some of relu's units off, and their gradients with them.
 _CONTENDERS = ["torch.nn", "auto", "standard", "persist_static", "persist_static_small_h"]
 
 
@@ -37,31 +40,37 @@ def _error(workload: Workload, mode: str, contender: str) -> float:
 
 
 def every_algorithm(device: str) -> Entries:
-    hidden = [7, 8, 16, 24, 32, 33, 40, 48, 64, 72, 96, 100, 128, 160] if device == "cuda" else [8]
+    hidden = [40, 32, 72, 128, 48, 7, 8, 16, 24, 33, 64, 96, 100, 160] if device == "cuda" else [8]
     wrong: dict[str, list[str]] = {name: [] for name in _CONTENDERS}
     caught: dict[str, list[str]] = {name: [] for name in _CONTENDERS}
     ran = dict.fromkeys(_CONTENDERS, 0)
     yield from {"beyond the bound": wrong, "replaced by our checks": caught}.items()
-    for cell, size, (batch, layers), dtype, mode, name in itertools.product(
-        ["LSTM", "GRU", "RNN_TANH"],
+    for size, cell, (batch, layers, both), dtype, mode, name in itertools.product(
         hidden,
-        [(3, 1), (32, 2)],
+        ["LSTM", "GRU", "RNN_TANH", "RNN_RELU"],
+        [(3, 1, False), (32, 2, False), (8, 2, True)],
         _BOUND,
         ["infer", "train"],
         _CONTENDERS,
     ):
-        workload = Workload("", cell, 6, batch, size, size, layers, dtype=dtype, device=device)
+        workload = Workload(
+            "", cell, 6, batch, size, size, layers, both, dtype=dtype, device=device
+        )
         stand_in.forget_algorithms()  # Each case then warns for itself.
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
             error = attempt(_error, workload, mode, name)
-        label = f"{cell} H={size} B={batch} L={layers} {dtype} {mode}"
-        if any("torch_cudnnrnn" in str(warning.message) for warning in warned):
+        label = f"{cell} H={size} B={batch} L={layers}{' bidirectional' * both} {dtype} {mode}"
+        is_wrong = trials.WRONG in trials.verdicts.values()
+        if is_wrong or any("torch_cudnnrnn" in str(warning.message) for warning in warned):
             caught[name].append(label)
             yield "replaced by our checks", caught
         if isinstance(error, float):
             ran[name] += 1
             yield "cases that ran", ran
-            if not error <= _BOUND[dtype]:
+            flips = cell == "RNN_RELU" and mode == "train"
+            if not error <= (_BOUND_WITH_FLIPS if flips else _BOUND[dtype]):
                 wrong[name].append(f"{label}: {error:.2g}")
                 yield "beyond the bound", wrong
+    if ours := [name for name in _CONTENDERS[1:] if wrong[name]]:
+        sys.exit(f"These gave wrong results: {', '.join(ours)}")

@@ -8,7 +8,6 @@ import functools
 import importlib.util
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import warnings
@@ -25,17 +24,17 @@ from bench.workload import Run, check_values
 import torch_cudnnrnn as cr
 from torch_cudnnrnn._scan import gpu_switch
 
-from . import NEEDS_GPU, Entries, attempt, seconds_a_call
+from . import NEEDS_GPU, Entries, attempt
+from .timing import microseconds, with_summaries
 
 _native = functools.partial(cr.scan, strict=True)
-_ROUNDS, _ROUND_SECONDS = 3, 0.01
 # The least geometric mean, and the least of any case, of the peer's time over ours.
 _TARGETS = {"loop": (20, 2), "loop in a graph": (4, 1), "jax": (3, 1)}
 _TOOLS = "memcheck", "racecheck", "synccheck"
 
 
 @contextlib.contextmanager
-def _kernels(device: str, on: bool = True) -> Iterator[None]:
+def with_kernels(device: str, on: bool = True) -> Iterator[None]:
     """A rehearsal runs them on the emulator."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, {gpu_switch.VARIABLE: str(int(on))}))
@@ -65,7 +64,7 @@ def _watched_job(device: str) -> None:
         ("attentional_gru", 2, 3001),
         ("stock_cell", 2, 300),
     ]
-    with _kernels(device):
+    with with_kernels(device):
         for name, *sizes in cases:
             runner(_native, _case(name, device, *sizes), "train")()
     if device == "cuda":
@@ -104,20 +103,6 @@ def sanitized(device: str) -> Entries:
         sys.exit("compute-sanitizer failed")
 
 
-def _microseconds(runs: dict[str, Run], device: str) -> dict[str, float]:
-    """The runs take turns."""
-    # The first calls repeat the first-use check.
-    first = {
-        name: min(seconds_a_call(run, device, 1) for _ in range(4)) for name, run in runs.items()
-    }
-    calls = {name: max(1, int(_ROUND_SECONDS / seconds)) for name, seconds in first.items()}
-    rounds = [
-        {name: seconds_a_call(runs[name], device, calls[name]) for name in runs}
-        for _ in range(_ROUNDS)
-    ]
-    return {name: round(statistics.median(r[name] for r in rounds) * 1e6, 1) for name in runs}
-
-
 def _graphed(run: Run) -> Any:
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
@@ -136,14 +121,14 @@ def _check(name: str, mode: str, device: str, *sizes: int) -> None:
 
 def _against_loops(name: str, mode: str, device: str) -> dict[str, Any]:
     case = _case(name, device)
-    with _grad_mode(mode), _kernels(device):
+    with _grad_mode(mode), with_kernels(device):
         _check(name, mode, device)
         runs = {"ours": runner(_native, case, mode), "loop": runner(loop, case, mode)}
         if device == "cuda":
             runs |= {f"{key} in a graph": _graphed(run) for key, run in runs.items()}
-        found = _microseconds(runs, device)
-    with _grad_mode(mode), _kernels(device, on=False):
-        found |= _microseconds({"without kernels": runner(cr.scan, case, mode)}, device)
+        found = microseconds(runs, device)
+    with _grad_mode(mode), with_kernels(device, on=False):
+        found |= microseconds({"without kernels": runner(cr.scan, case, mode)}, device)
     ratios = {key: round(found[key] / found["ours"], 2) for key in found.keys() & _TARGETS}
     ratios["loop, without kernels"] = round(found["loop"] / found["without kernels"], 2)
     return {"microseconds": found, "ratios": ratios}
@@ -153,32 +138,18 @@ def _against_jax(sizes: tuple[int, ...], mode: str, device: str) -> dict[str, An
     from bench.jax_peer import layer_norm_lstm_runner
 
     case = _case("layer_norm_lstm", device, *sizes)
-    with _grad_mode(mode), _kernels(device):
+    with _grad_mode(mode), with_kernels(device):
         _check("layer_norm_lstm", mode, device, *sizes)
         runs = {"ours": runner(_native, case, mode), "jax": layer_norm_lstm_runner(case, mode)}
-        found = _microseconds(runs, device)
+        found = microseconds(runs, device)
     return {"microseconds": found, "ratios": {"jax": round(found["jax"] / found["ours"], 2)}}
-
-
-def _with_summaries(entries: Entries) -> Entries:
-    """A summary follows each entry, so that a timeout leaves one of what had been measured."""
-    ratios: dict[str, list[float]] = {}
-    failed = []
-    for key, found in entries:
-        yield key, found
-        failed += [key] * isinstance(found, str)
-        for peer, ratio in found["ratios"].items() if isinstance(found, dict) else ():
-            ratios.setdefault(peer, []).append(ratio)
-            mean, worst = round(statistics.geometric_mean(ratios[peer]), 2), min(ratios[peer])
-            summary = {"cases": len(ratios[peer]), "geometric mean": mean, "worst": worst}
-            yield f"against {peer}", summary | {"targets": _TARGETS.get(peer, (1, 1))}
-    if failed:
-        sys.exit(f"These raised: {'; '.join(failed)}")
 
 
 def speed(device: str) -> Entries:
     cases = [(make.__name__, mode) for make in CASES for mode in MODES]
-    return _with_summaries((", ".join(c), attempt(_against_loops, *c, device)) for c in cases)
+    return with_summaries(
+        ((", ".join(c), attempt(_against_loops, *c, device)) for c in cases), _TARGETS
+    )
 
 
 def against_jax(device: str) -> Entries:
@@ -186,7 +157,9 @@ def against_jax(device: str) -> Entries:
         return iter([("answer", "JAX is not installed")])
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # It would take most of the memory.
     cases = [(sizes, mode) for sizes in JAX_SHAPES for mode in MODES]
-    return _with_summaries((f"{c[0]}, {c[1]}", attempt(_against_jax, *c, device)) for c in cases)
+    return with_summaries(
+        ((f"{c[0]}, {c[1]}", attempt(_against_jax, *c, device)) for c in cases), _TARGETS
+    )
 
 
 if __name__ == "__main__":
