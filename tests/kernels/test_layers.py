@@ -123,14 +123,17 @@ def test_without_a_single_launch_cudnn_takes_the_call(stand_in_alone, taken, obs
 
 
 def test_lengths_on_the_device_are_not_downloaded(stand_in_alone, emulated, taken):
-    case = dataclasses.replace(Case(**RAGGED), lengths=None, steps=5, reset_rate=0.3)
+    case = Case(steps=5, lengths=(5, 0, 2), reset_rate=0.3)
     with (
-        stand_in.as_if_on_device(torch.bool),
+        stand_in.as_if_on_device(torch.bool, torch.int64),
         mock.patch.object(runtime, "download", side_effect=AssertionError),
+        mock.patch.object(scanned, "ops") as ops,
     ):
         found = case.run(case.layer())
+        with pytest.raises(ValueError, match=r"lengths\[1\]: expected an integer from 0 to 5"):
+            dataclasses.replace(case, lengths=(5, 6, 2)).run(case.layer())
     assert_same(found, case.expected())
-    assert all(taken)
+    assert taken[0] and not ops.check.default.call_args.args[4].any()
 
 
 def test_cuda_graphs_take_lengths_on_the_device(gpu_alone, cuda_kernels):

@@ -22,7 +22,6 @@ from .._cudnn.homes import lies_layer_by_layer
 from .._ops.autocast import with_autocast
 from .._ops.watchers import needs_gradient
 from .._scan.targets.choice import generates_kernels
-from .inputs import check_state_count
 from .scanned import in_kernels
 
 BY_RULE, ONE_CALL, PACKED, PADDED, KERNELS = "by rule", "one call", "packed", "padded", "kernels"
@@ -69,11 +68,10 @@ def _problem(call: Call, training: bool) -> tuple[object, ...]:
 def _by_rule(call: Call, has_kernels: bool) -> list[Tensor]:
     if has_kernels and _kernels_are_likely_faster(call) and (results := _in_kernels(call)):
         return results
-    # A cast puts the whole stack into one block, and so does padding each layer.
-    if lies_layer_by_layer(call) and not any_autocast():
-        check_state_count(call)
+    if lies_layer_by_layer(call) and not any_autocast():  # A cast would make one block anyway.
+        call = direct.with_steps_on_host(call)
         ops.check.default(*call)
-        return layer_by_layer(direct.with_steps_on_host(call), direct.run)
+        return layer_by_layer(call, direct.run)
     return _on_cudnn(call)
 
 

@@ -13,6 +13,7 @@ from .._core.call import (
     initial_states,
     map_differentiable,
     named_weights,
+    replace,
     through_stack,
 )
 from .._core.native import ops
@@ -20,10 +21,11 @@ from .._core.private import autocast_is_on, compiling
 from .._core.sequences import through_padding
 from .._ops.autocast import is_cast
 from .._reference.cells import Weights
+from .._scan.masks import check_lengths
 from .._scan.runtime.explicit import Request, explicit_scan, in_single_launches
 from .._scan.targets.choice import generates_kernels
 from .inputs import check_state_count
-from .option_step import scan_or_request
+from .option_step import masks_if_zeros_will_do, scan_or_request
 from .variants import PLAIN, Variant, check_rates
 
 Scans = Callable[[Sequence[Request]], Sequence[list[Tensor]]]
@@ -62,7 +64,7 @@ def run_scanned(
         dtype, call = torch.get_autocast_dtype(device), map_differentiable(call, Tensor.float)
     check_state_count(call)
     if not compiling():
-        ops.check.default(*call)
+        _check_without_downloads(call)
     # As in the engine's own cells, a long sum in half precision is not worth its rounding.
     if call.input.dtype in (torch.float16, torch.bfloat16):
         call = map_differentiable(call, Tensor.float)
@@ -70,6 +72,16 @@ def run_scanned(
         with torch.autocast(device, enabled=False):
             return [result.to(dtype) for result in run(call)]
     return [result.to(dtype) for result in run(call)]
+
+
+def _check_without_downloads(call: Call) -> None:
+    """Validation would copy lengths to the host, which a CUDA graph cannot."""
+    lengths = call.lengths
+    if lengths is None or lengths.is_cpu or lengths.is_meta:
+        ops.check.default(*call)
+        return
+    ops.check.default(*replace(call, lengths=torch.zeros_like(lengths, device="cpu")))
+    check_lengths(lengths, call.input.shape[0])
 
 
 def in_kernels(call: Call) -> list[Tensor] | None:
@@ -95,12 +107,14 @@ def _run_stack(
         return through_padding(call, call.batch_sizes, functools.partial(_run_stack, *settings))
     starts, passes = initial_states(call), named_weights(call)
     count, ways = len(starts), directions(call)
+    masks = masks_if_zeros_will_do(call, variant)
     waiting: list[list[Tensor]] = []
 
     def one_pass(index: int, x: Tensor) -> Any:
         weights = passes[index] | {role: gain.to(x.dtype) for role, gain in gains[index].items()}
         states, reverse = [state[index] for state in starts], index % ways == 1
-        return scan_or_request(call, variant, weights, states, x, reverse, training, return_states)
+        options = reverse, training, return_states, masks[reverse] if masks else None
+        return scan_or_request(call, variant, weights, states, x, *options)
 
     def run(index: int, reverse: bool, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         if not reverse:  # A layer's directions are started together.

@@ -34,7 +34,7 @@ def reference(call: Call) -> list[Tensor]:
     return [*outputs, *finals]
 
 
-def _masks(call: Call, reverse: bool) -> tuple[Tensor | None, Tensor | None]:
+def step_masks(call: Call, reverse: bool) -> tuple[Tensor | None, Tensor | None]:
     """Where a step is inside its sequence, and where it starts from zero state."""
     device, inside, anew = call.input.device, None, None
     if call.lengths is not None:
@@ -52,7 +52,7 @@ def _masks(call: Call, reverse: bool) -> tuple[Tensor | None, Tensor | None]:
 def _direction(
     call: Call, weights: dict[str, Tensor], input: Tensor, states: list[Tensor], reverse: bool
 ) -> list[Tensor]:
-    inside, anew = _masks(call, reverse)
+    inside, anew = step_masks(call, reverse)
     x = input if inside is None else torch.where(inside, input, 0)
     from_input, kind = input_product(call.cell, x, weights), plain(call)
 
