@@ -58,7 +58,7 @@ def _without_falling_back():
     """That would hide a fault in the driver, or a probe that rejects a sound cuDNN."""
     with warnings.catch_warnings():
         reasons = "cuDNN refuses|differs from plain|wrong results|was not built|did not load"
-        warnings.filterwarnings("error", f".*({reasons}|not part of single contiguous)")
+        warnings.filterwarnings("error", f".*({reasons})")
         yield
 
 

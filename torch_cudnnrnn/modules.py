@@ -118,6 +118,11 @@ class _Recurrent(Twinned, WeightsByName):
         """On a GPU, moves the weights to where cuDNN reads them in place. `.to()` calls it."""
         flatten_weights(self)
 
+    def _load_from_state_dict(self, found: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        super()._load_from_state_dict(found, prefix, metadata, *rest)
+        if metadata.get("assign_to_params_buffers"):
+            flatten_weights(self)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in () if keep_vars else self._parameters:

@@ -81,7 +81,7 @@ def test_a_wrong_persistent_algorithm_is_never_used(on_stand_in, algorithm, hidd
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("lengths", [None, (40, 3, 17)])
+@pytest.mark.parametrize("lengths", [None, (40, 3, 17), (40, 40, 40)])
 def test_a_size_that_is_wrong_in_float16_runs_in_float32(on_stand_in, lengths, autocast, training):
     """As on an H200, the kernel for small layers fails at some sizes, and only in float16."""
     small_h = "persist_static_small_h"

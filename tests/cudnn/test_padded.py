@@ -75,6 +75,13 @@ def test_a_call_that_would_be_mostly_padding_is_packed(on_stand_in):
     assert PADDED not in cr.explain(layer, x, resets=resets)
 
 
+def test_a_call_that_would_need_much_more_memory_is_packed(on_stand_in):
+    x = torch.ones(40, 2, 1)
+    with mock.patch.object(padded, "_MOST_EXTRA_BYTES", 1000):
+        assert PADDED in cr.explain(cr.GRU(1, 1), x, lengths=[40, 2])
+        assert PADDED not in cr.explain(cr.GRU(1, 1, bidirectional=True), x, lengths=[40, 2])
+
+
 def test_gates_that_cannot_be_forced_rule_it_out_for_an_lstm(on_stand_in):
     stand_in.set(leaking_gates=ALL - 1)
     x = torch.ones(40, 2, 3)

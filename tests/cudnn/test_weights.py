@@ -6,14 +6,13 @@ import pickle
 from unittest import mock
 
 import pytest
-import safetensors.torch
 import torch
 from cases import Case, assert_same, cases, with_gradients
 from hypothesis import given
 from torch import nn
 
 import torch_cudnnrnn as cr
-from torch_cudnnrnn._cudnn import flattening, runtime
+from torch_cudnnrnn._cudnn import flattening, race, runtime
 
 
 def storages(tensors):
@@ -59,8 +58,9 @@ def test_a_layer_made_on_the_device_copies_no_weights(cudnn_device):
 
 
 def _through_safetensors(layer, other, folder):
-    safetensors.torch.save_model(layer, folder / "weights")
-    safetensors.torch.load_model(other, folder / "weights")
+    safetensors = pytest.importorskip("safetensors.torch")
+    safetensors.save_model(layer, folder / "weights")
+    safetensors.load_model(other, folder / "weights")
     return other
 
 
@@ -97,6 +97,15 @@ def test_flat_weights_are_stored_whole(cudnn_device, tmp_path, store, hidden):
     other.reset_parameters()
     assert_same(case.run(store(layer, other, tmp_path)), case.run(layer), 1e-6)
     assert not copies_weights(layer, Case("gru", steps=5, batch=7))
+
+
+def test_assigned_weights_are_flat_and_aligned_as_inductor_assumes(cudnn_device):
+    case = Case("gru", steps=5, batch=7)
+    source, layer = (case.layer(device=d, dtype=torch.float32) for d in (cudnn_device, "meta"))
+    layer.load_state_dict(source.state_dict(), assign=True)
+    assert all(weight.untyped_storage().data_ptr() % 16 == 0 for weight in layer.parameters())
+    assert not copies_weights(layer, case)
+    assert_same(case.run(layer), case.run(source), 1e-6)
 
 
 def test_a_state_dict_still_aliases_the_weights(cudnn_device):
@@ -147,6 +156,8 @@ def test_without_our_library_the_weights_lie_as_torch_lays_them(on_stand_in, dro
     ):
         assert_same(case.run(case.layer()), expected)
         layer = case.layer(dtype=torch.float32)
+        with mock.patch.object(race, "CALLS_BEFORE_ROUND", (1, 2)):
+            layer.eval()(case.inputs(dtype=torch.float32)[0])
         with torch.autocast("cpu", torch.bfloat16):
             assert layer(case.inputs(dtype=torch.float32)[0])[0].dtype == torch.bfloat16
 

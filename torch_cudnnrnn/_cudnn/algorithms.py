@@ -9,6 +9,7 @@ from .._core.call import step_count
 from .._core.native import ops
 from . import driver, heuristic, probe, race, runtime, trials
 from .driver import CODES, NAMES, STANDARD, Choice
+from .stretches import find_stretches, raggedness_of
 from .trials import PASSED, WRONG
 
 OUR_CHOICE = ("auto", "autotune")
@@ -77,14 +78,13 @@ def needs_float32(call: Call, math_type: int, training: bool) -> bool:
     if call.input.dtype.itemsize != 2 or call.algorithm not in OUR_CHOICE:
         return False
     ops.check.default(*call)
-    if call.lengths is not None or not call.input.numel():
+    if not call.input.numel() or heuristic.likely_fastest(call, training) != heuristic.SMALL_H:
         return False
-    if call.resets is not None and step_count(call) > 1:
+    if trials.verdict_if_it_runs(call, Choice(_SMALL_H, math_type), training) != WRONG:
         return False
-    return (
-        heuristic.likely_fastest(call, training) == heuristic.SMALL_H
-        and trials.verdict_if_it_runs(call, Choice(_SMALL_H, math_type), training) == WRONG
-    )
+    if call.lengths is None and (call.resets is None or step_count(call) == 1):
+        return True
+    return find_stretches(raggedness_of(call)) is None
 
 
 def reason_for(call: Call, choice: Choice, training: bool) -> str:

@@ -38,6 +38,8 @@ def clip_last_memory(call: Call, results: list[Tensor]) -> None:
 
 def for_cudnn(call: Call, given: BackwardArguments) -> BackwardArguments:
     grad, reserve = given.grad_c, given.reserve_space
+    if call.states:
+        runtime.start_blas(call.input.device)  # See may_clip_on_entry.
     if grad is not None:
         grad = torch.where(_mask_in(reserve, grad), grad, 0)
     return given._replace(grad_c=grad, reserve_space=reserve[mask_bytes(call) :])
@@ -53,6 +55,7 @@ def may_clip_on_entry(call: Call, training: bool) -> bool:
         return clips_zero(call)
     if runtime.capturing_graph(call.input.device):
         return True
+    runtime.start_blas(call.input.device)  # This call may be the warm-up for such a graph.
     memory = call.states[1]
     # cuDNN does not say whether a value on a bound passes its gradient on, as ours must.
     # Inside an operator, nothing shows whether that gradient will be asked for.

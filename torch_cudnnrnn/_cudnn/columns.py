@@ -60,7 +60,7 @@ def _columns(raggedness: Raggedness) -> Columns | None:
     lengths, step_rows, sequence, start, length, anew = found
     ways, batch, rows = raggedness.directions, len(lengths), raggedness.shape.numel()
     steps, stretches = int(length.max()), len(length)
-    if steps * stretches > max(_MOST_WASTE * len(step_rows) * batch, _SLOTS_FOR_FREE):
+    if ways * steps * stretches > max(_MOST_WASTE * len(step_rows) * batch, _SLOTS_FOR_FREE):
         return None
 
     count, way = ways * stretches, np.arange(ways)[:, None]

@@ -86,7 +86,9 @@ def _lie_in(block: Block, weights: Sequence[Tensor]) -> bool:
     starts = {weight.data_ptr() - offset * weight.element_size() for weight, offset in pairs}
     is_ours = all(home_of(weight) == block.home for weight in weights)
     is_torchs = block.home.bias and len({w.untyped_storage().data_ptr() for w in weights}) == 1
-    return len(starts) == 1 and (is_ours or is_torchs) and all(w.is_contiguous() for w in weights)
+    are_aligned = all(w.untyped_storage().data_ptr() % _ALIGNMENT == 0 for w in weights)
+    are_dense = all(weight.is_contiguous() for weight in weights)
+    return len(starts) == 1 and (is_ours or is_torchs) and are_aligned and are_dense
 
 
 def _on_a_slice(tensor: Tensor, alignment: int) -> Tensor:
@@ -100,7 +102,8 @@ def _on_a_slice(tensor: Tensor, alignment: int) -> Tensor:
 
 def fill_its_storage(weight: Tensor) -> None:
     """Takes a state dict's alias of a weight, since safetensors refuses even a few spare bytes."""
-    is_on_a_slice = home_of(weight) and not runtime.load_failure()
-    if is_on_a_slice and weight.storage_offset() and weight.is_contiguous():
+    home = home_of(weight)
+    if home and not runtime.load_failure() and weight.storage_offset() and weight.is_contiguous():
         with torch.inference_mode(weight.is_inference()):
             weight.data = _on_a_slice(weight, 1)
+        mark(weight.untyped_storage(), home)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .._core.arguments import Call
 from .._core.call import batch_size, directions, named_weights, replace, result_shapes, step_count
+from .._core.cells import CELLS
 from .._core.native import ops
 from . import heuristic, holding, probe, runtime
 from .algorithms import OUR_CHOICE
@@ -15,6 +16,7 @@ from .passes import Run
 
 # With fewer steps, the standard algorithm's launches cost about as much as the rearranging.
 LEAST_STEPS = 32
+_MOST_EXTRA_BYTES = 256 << 20  # So that a model that fits when packed is likely to fit still.
 
 
 def is_possible(call: Call) -> bool:
@@ -36,7 +38,12 @@ def serves(call: Call, training: bool, at_any_size: bool) -> bool:
     if not (at_any_size or (is_small and step_count(call) >= LEAST_STEPS)):
         return False
     # A graph would outlive the plan.
-    if runtime.capturing_graph(call.input.device) or columns_for(call) is None:
+    if runtime.capturing_graph(call.input.device) or (plan := columns_for(call)) is None:
+        return False
+    extra_slots = plan.steps * plan.count - step_count(call) * batch_size(call)
+    # A slot has its gates, its states, its output, and their gradients.
+    per_slot = 2 * (CELLS[call.cell].gates + 3) * call.hidden_size * call.input.element_size()
+    if extra_slots * per_slot * directions(call) * call.num_layers > _MOST_EXTRA_BYTES:
         return False
     return call.cell != "lstm" or _holds_memory(call, training, is_small)
 

@@ -73,6 +73,12 @@ def wait_for(device: torch.device) -> None:
     torch.cuda.current_stream(device).synchronize()
 
 
+def start_blas(device: torch.device) -> None:
+    """A thread cannot make its handle for cuBLAS while a graph is captured."""
+    with torch.cuda.device(device):
+        torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
+
+
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copies to the device without making the host wait for the stream."""
     return tensor.pin_memory().to(device, non_blocking=True)

@@ -115,4 +115,6 @@ def _drawn_like(call: Call) -> Call:
         states=[draw(shape) for shape in state_shapes(call, batch)],
         weights=[draw(w.shape, 0.5 / w.shape[-1] ** 0.5) for w in call.weights],
         batch_sizes=None,
+        lengths=None,
+        resets=None,
     )

@@ -38,7 +38,7 @@ def run(call: Call) -> list[Tensor]:
     if not _is_well_formed(call):
         return _on_cudnn(call)  # Validation says what is wrong.
     training = needs_gradient(differentiable(call))
-    if not race.must_not_vary(training):
+    if not (race.must_not_vary(training) or runtime.load_failure()):
         standing = race.standing_of(_problem(call, training), call.algorithm == "autotune")
         standing.count_call()
         standing.race_if_due(functools.partial(_contenders, call, training), call.input.device)

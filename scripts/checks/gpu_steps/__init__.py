@@ -13,11 +13,12 @@ NEEDS_GPU = "not rehearsed: the stand-in cannot answer this"
 
 
 def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A refusal is an answer too."""
+    """A refusal is an answer too, and so is any other error, under another word."""
     try:
         return function(*arguments)
     except RuntimeError as error:
-        return f"refused: {str(error)[:300]}"
+        is_refusal = any(sign in str(error) for sign in ("NOT_SUPPORTED", "cannot serve"))
+        return f"{'refused' if is_refusal else 'failed'}: {str(error)[:300]}"
 
 
 def record(path: Path, key: str, value: Any) -> None:

@@ -72,5 +72,8 @@ def every_algorithm(device: str) -> Entries:
             if not error <= (_BOUND_WITH_FLIPS if flips else _BOUND[dtype]):
                 wrong[name].append(f"{label}: {error:.2g}")
                 yield "beyond the bound", wrong
+        elif name in ("auto", "standard") or error.startswith("failed"):
+            wrong[name].append(f"{label}: {error}")
+            yield "beyond the bound", wrong
     if ours := [name for name in _CONTENDERS[1:] if wrong[name]]:
-        sys.exit(f"These gave wrong results: {', '.join(ours)}")
+        sys.exit(f"These raised or gave wrong results: {', '.join(ours)}")

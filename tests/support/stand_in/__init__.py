@@ -169,6 +169,7 @@ def installed():
         current_stream=lambda device: 0,
         capturing_graph=lambda device: False,
         wait_for=lambda device: None,
+        start_blas=lambda device: None,
         upload=lambda tensor, device: tensor,
     )
     # By this clock a slow algorithm loses to any other, however busy the machine is.
