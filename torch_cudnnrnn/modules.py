@@ -1,5 +1,6 @@
 """LSTM, GRU and RNN. Pickles name this module, so the classes must stay importable from it."""
 
+import itertools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -123,11 +124,14 @@ class _Recurrent(Twinned, WeightsByName):
         if metadata.get("assign_to_params_buffers"):
             flatten_weights(self)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in () if keep_vars else self._parameters:
-            if type(weight := destination.get(prefix + name)) is Tensor:
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        before = len(kwargs.get("destination") or ())
+        found = super().state_dict(*args, **kwargs)
+        # A parametrized weight has moved to a submodule.
+        for weight in itertools.islice(reversed(found.values()), len(found) - before):
+            if type(weight) is Tensor and not kwargs.get("keep_vars"):
                 fill_its_storage(weight)
+        return found
 
     def forward(
         self,

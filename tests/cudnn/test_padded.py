@@ -105,6 +105,28 @@ def test_nothing_leaks_from_padding_or_across_a_reset(cudnn_device, cell):
     assert_same(layer(x, **options)[0][20:], found[0][20:], 1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("extreme", ["bias", "weights"])
+def test_nothing_outweighs_the_force_on_the_gates(cudnn_device, dtype, extreme):
+    layer, x = cr.LSTM(3, 8).to(cudnn_device, dtype), torch.randn(33, 2, 3).to(cudnn_device, dtype)
+    with torch.no_grad():
+        if extreme == "bias":
+            layer.bias_ih_l0[8:16] = -torch.inf
+        else:
+            layer.bias_ih_l0[:], layer.weight_hh_l0[8:16] = 3, -6e4
+        assert_same(layer(x, lengths=[33, 5])[1][1][:, 1], layer(x[:5, 1])[1][1], 1e-2)
+
+
+@pytest.mark.parametrize("changed", ["input", "output"])
+@pytest.mark.parametrize("algorithm", ["auto", "standard"])
+def test_padded_and_packed_calls_refuse_the_same_changes(cudnn_device, algorithm, changed):
+    x = torch.ones(33, 2, 3, device=cudnn_device)
+    output = cr.GRU(3, 4, device=cudnn_device, algorithm=algorithm)(x, lengths=[33, 7])[0]
+    (x if changed == "input" else output).mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        output.sum().backward()
+
+
 def test_a_plan_from_inference_mode_serves_training(cudnn_device):
     case = Case(**LONG)
     layer = case.layer(device=cudnn_device, dtype=torch.float32)

@@ -78,7 +78,7 @@ def _through_export(layer, other, folder):
 
 
 @pytest.mark.filterwarnings("ignore:No complete tensor")  # Export says so of torch.nn's too.
-@pytest.mark.parametrize("hidden", [6, 8], ids=["misaligned", "aligned"])
+@pytest.mark.parametrize("hidden", [6, 8, 2], ids=["misaligned", "aligned", "tiny"])
 @pytest.mark.parametrize(
     "store",
     [
@@ -90,13 +90,28 @@ def _through_export(layer, other, folder):
     ],
 )
 def test_flat_weights_are_stored_whole(cudnn_device, tmp_path, store, hidden):
-    case = Case("gru", hidden=hidden)
+    case = Case("gru" if hidden > 2 else "rnn_tanh", hidden=hidden)
     layer, other = (
         case.layer(device=cudnn_device, dtype=torch.float32).requires_grad_() for _ in range(2)
     )
     other.reset_parameters()
     assert_same(case.run(store(layer, other, tmp_path)), case.run(layer), 1e-6)
-    assert not copies_weights(layer, Case("gru", steps=5, batch=7))
+    assert hidden == 2 or not copies_weights(layer, Case("gru", steps=5, batch=7))
+
+
+@pytest.mark.parametrize("history", ["parametrized", "saved whole"])
+def test_safetensors_takes_misaligned_weights(cudnn_device, tmp_path, history):
+    def made():
+        layer = Case("gru").layer(device=cudnn_device, dtype=torch.float32)
+        if history == "parametrized":
+            return nn.utils.parametrizations.spectral_norm(layer, "weight_hh_l0")
+        torch.save(layer, tmp_path / "whole")
+        return torch.load(tmp_path / "whole", weights_only=False)
+
+    first, second = nn.Sequential(made()), nn.Sequential(made())
+    second[0].bias_hh_l1.data.zero_()
+    _through_safetensors(first, second, tmp_path)
+    assert_same(first.state_dict(), second.state_dict(), 0)
 
 
 def test_assigned_weights_are_flat_and_aligned_as_inductor_assumes(cudnn_device):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import stand_in
 import torch
-from cases import Case, assert_same, cases, flat, on_reference, with_gradients
+from cases import Case, assert_near_exact, assert_same, cases, flat, on_reference, with_gradients
 from checks import cudnn_costs
 from checks.cudnn_costs import Cost
 from hypothesis import given
@@ -26,9 +26,9 @@ EXPECTED = {
     "Inference, dropout": Cost(2, 2, 2 * STATE, 0, 0),
     "Training, `cell_clip`": Cost(3, 7, 0, 1, 0),
     "Training, `lengths`, packed": Cost(3, 15, 57856, 0, 1),
-    "Training, `lengths`, padded": Cost(6, 31, 150184, 0, 1),
-    "Training, dropout, `lengths` on the device": Cost(6, 44, 199852, 1, 1),
-    "Training, `resets`, padded": Cost(6, 41, 176120, 0, 1),
+    "Training, `lengths`, padded": Cost(6, 39, 150184, 0, 1),
+    "Training, dropout, `lengths` on the device": Cost(6, 52, 199852, 1, 1),
+    "Training, `resets`, padded": Cost(6, 49, 176120, 0, 1),
     "One step, `resets` on the device": Cost(1, 3, 2 * STATE, 0, 0),
 }
 
@@ -66,6 +66,12 @@ def test_one_step_with_resets(cudnn_device, case):
     with stand_in.as_if_on_device(torch.bool):
         found = case.run(case.layer(device=cudnn_device))
     assert_same(found, case.expected(cudnn_device))
+
+
+def test_one_step_with_resets_in_half_precision(cudnn_device):
+    case = Case(steps=1, reset_rate=0.5)
+    found = case.run(case.layer(device=cudnn_device, dtype=torch.float16))
+    assert_near_exact(found, torch.float16, case.expected(), 0.02)
 
 
 def test_a_reset_of_one_step_discards_nan(cudnn_device):

@@ -6,7 +6,8 @@ from .._core.arguments import Call
 from .._core.native import ops
 from .._ops.autograd import run_with_gradients
 from .._ops.watchers import needs_gradient
-from . import algorithms, detours, kernels, mappings, runtime
+from . import algorithms, detours, kernels, mappings, padded, runtime
+from .in_place import refusing_changes
 
 
 def with_steps_on_host(call: Call) -> Call:
@@ -28,7 +29,8 @@ def run(call: Call, pads: bool | None = None) -> list[Tensor]:
         call, math_type = mappings.with_steps_on_host(call), runtime.math_type(call.input.dtype)
         # Here autograd sees a detour's parts, so backward need not run them again.
         if detour := detours.find_detour(call, math_type, True, pads):
-            return detours.take(detour, call, run)
+            results = detours.take(detour, call, run)
+            return refusing_changes(call, results) if detour is padded.in_columns else results
         with detours.ruled_out():
             return run_with_gradients(call)
     except NotImplementedError:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._core.back_ends import back_end
 from .._core.call import Layout, state_widths, weight_shapes
-from .._core.private import storage_slice
+from .._core.private import has_plain_storage, storage_slice
 from .._ops.watchers import watcher_of
 from . import runtime
 from .block import Block, block_for, shapes_of
@@ -44,6 +44,8 @@ def _can_move(weights: Sequence[Tensor], layout: Layout, bias: bool) -> bool:
     elements = sum(math.prod(shape) for _, shape in weight_shapes(layout))
     return (
         [weight.shape for weight in weights] == shapes_of(layout, bias)
+        # Smaller ones' storages could start at one address, and torch.export would merge them.
+        and all(weight.nbytes >= _ALIGNMENT for weight in weights)
         and len({weight.data_ptr() for weight in weights}) == len(weights)
         and all(_owns_its_memory(weight, elements) for weight in weights)
         and not runtime.capturing_graph(weights[0].device)
@@ -102,8 +104,11 @@ def _on_a_slice(tensor: Tensor, alignment: int) -> Tensor:
 
 def fill_its_storage(weight: Tensor) -> None:
     """Takes a state dict's alias of a weight, since safetensors refuses even a few spare bytes."""
-    home = home_of(weight)
-    if home and not runtime.load_failure() and weight.storage_offset() and weight.is_contiguous():
+    if not has_plain_storage(weight) or weight.is_meta or not weight.is_contiguous():
+        return
+    lead, home = weight.storage_offset() * weight.element_size(), home_of(weight)
+    if 0 < lead < _ALIGNMENT and weight.untyped_storage().nbytes() == lead + weight.nbytes:
         with torch.inference_mode(weight.is_inference()):
             weight.data = _on_a_slice(weight, 1)
-        mark(weight.untyped_storage(), home)
+        if home:
+            mark(weight.untyped_storage(), home)

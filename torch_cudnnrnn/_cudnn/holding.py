@@ -1,7 +1,7 @@
 """Makes an LSTM keep its c through padding, with further input features that force its gates.
 
 In the padding the first of them is so large that the input gate is exactly 0 and the forget gate
-exactly 1, whatever else they get. Everywhere else all are 0.
+exactly 1. Everywhere else all are 0.
 """
 
 import functools
@@ -15,7 +15,13 @@ _ALIGNMENT = 8  # Tensor cores take widths that are multiples of it.
 
 
 def force(dtype: torch.dtype) -> float:
-    return 2.0**15 if dtype == torch.float16 else 2.0**40
+    return 2.0**15 if dtype == torch.float16 else 2.0**100
+
+
+def bounded(bias: Tensor) -> Tensor:
+    """An infinite one would outweigh the force. A gate is as saturated at this bound."""
+    bound = force(bias.dtype) / 4
+    return torch.nn.functional.hardtanh(bias, -bound, bound)
 
 
 def extra_features(width: int) -> int:
@@ -45,6 +51,8 @@ def _constants(
         values = torch.zeros(features, dtype=dtype, device=device)
         weights = torch.zeros(4, units, features, dtype=dtype, device=device)
         values[:1].fill_(force(dtype))
-        weights[0, :, 0].fill_(-1)
-        weights[1, :, 0].fill_(1)
+        # In float16 only the product is beyond all that the recurrent weights can add.
+        factor = 2.0**14 if dtype == torch.float16 else 1.0
+        weights[0, :, 0].fill_(-factor)
+        weights[1, :, 0].fill_(factor)
         return values, weights.flatten(0, 1)

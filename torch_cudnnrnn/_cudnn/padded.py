@@ -92,7 +92,7 @@ def _holding(layer: Call, plan: Columns) -> Call:
     """cuDNN gives c only at the end of a column."""
     if (padding := plan.input.holes) is None:
         return layer
-    x, weights = layer.input, list(layer.weights)
+    x, weights = layer.input, [w if w.dim() == 2 else holding.bounded(w) for w in layer.weights]
     features = holding.extra_features(x.shape[-1])
     extra = holding.extra_input(padding, features, x.dtype).view(plan.steps, plan.count, -1)
     for i in range(0, len(weights), len(weights) // directions(layer)):

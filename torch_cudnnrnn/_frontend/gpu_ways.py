@@ -19,6 +19,7 @@ from .._cudnn import direct, heuristic, padded, race, runtime, trials
 from .._cudnn.algorithms import OUR_CHOICE
 from .._cudnn.block import cast_into_block
 from .._cudnn.homes import lies_layer_by_layer
+from .._cudnn.in_place import refusing_changes
 from .._ops.autocast import with_autocast
 from .._ops.watchers import needs_gradient
 from .._scan.targets.choice import generates_kernels
@@ -98,7 +99,10 @@ def _in_kernels(call: Call) -> list[Tensor] | None:
     on_host = [
         t for t in (call.batch_sizes, call.lengths, call.resets) if t is not None and t.is_cpu
     ]
-    return None if on_host and runtime.capturing_graph(call.input.device) else in_kernels(call)
+    if on_host and runtime.capturing_graph(call.input.device):
+        return None
+    results = in_kernels(call)
+    return results and refusing_changes(call, results)
 
 
 def _on_cudnn(call: Call, pads: bool | None = None) -> list[Tensor]:
