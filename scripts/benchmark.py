@@ -10,7 +10,7 @@ from bench.cliffs import report_cliffs
 from bench.contention import report_contention
 from bench.growth import report_memory, report_resets, report_scaling
 from bench.options import report_options
-from bench.scan import report_scan, report_scan_costs
+from bench.scan import report_library_steps, report_scan, report_scan_costs
 from bench.scan_growth import report_scan_growth
 from bench.scan_staged import report_scan_staged
 from bench.serving import report_frozen, report_stream
@@ -32,6 +32,7 @@ OTHER_SECTIONS = [
     "cells",
     "accelerate",
     "scan",
+    "scan-libraries",
     "scan-costs",
     "scan-growth",
     "scan-staged",
@@ -86,6 +87,7 @@ def main() -> None:
         report_cells,
         report_accelerate,
         report_scan,
+        report_library_steps,
         report_scan_costs,
         report_scan_growth,
         report_scan_staged,

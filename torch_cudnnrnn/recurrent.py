@@ -12,8 +12,10 @@ from torch import nn
 from ._core.listening import note
 from ._frontend.cell_layer import run_cell
 from ._frontend.explanation import explain_module
+from ._frontend.inputs import as_step_tensor
 from ._frontend.packing import Padded
-from ._frontend.scan_call import check_call, checked_scan
+from ._frontend.scan_call import check_call, check_flags
+from ._frontend.scan_forms import any_scan, swapped, with_length, with_tensors
 from ._scan.call import ScanCall
 from ._scan.trees import describe, leaves, leaves_like, rebuild
 
@@ -25,8 +27,11 @@ Step = Callable[[Any, Any], tuple[Any, Any]]
 def scan(
     step: Step,
     init: Any,
-    xs: Any,
+    xs: Any = None,
     *,
+    length: int | None = None,
+    until: Callable[[Any], torch.Tensor] | None = None,
+    batch_first: bool = False,
     lengths: Any = None,
     resets: Any = None,
     reverse: bool = False,
@@ -38,18 +43,34 @@ def scan(
 
     Args:
         step: ordinary PyTorch, which may close over modules, tensors and numbers.
-        init: tensors of shape ``[B, ...]``, alone or in tuples, lists and dicts.
-        xs: likewise, of shape ``[T, B, ...]``.
+        init: tensors of any shape or numbers, alone or in tuples, lists, dicts and dataclasses.
+        xs: tensors likewise, of shape ``[T, ...]``. Without any, the step gets None.
+        length: the number of steps, which is needed only without `xs`.
+        until: gives one boolean per sequence from a new state. True ends that sequence.
+        batch_first: `xs`, `resets` and the ys are ``[B, T, ...]``.
         lengths: ``[B]``. Beyond its length a sequence keeps its state and gives zeros.
         resets: ``[T, B]``. Where true, every state is zeroed before that step.
         reverse: run from the last step to the first. The ys keep the order of `xs`.
         strict: raise, rather than warn and loop in Python, if the step cannot run natively.
     """
-    return checked_scan(step, init, xs, lengths, resets, reverse, strict)
+    check_flags(batch_first=batch_first)
+    if length is not None or xs is None:
+        step, xs = with_length(step, init, xs, length, int(batch_first))
+    if not batch_first:
+        return any_scan(step, init, xs, lengths, resets, until, reverse, strict)
+    xs = swapped("xs", xs)
+    if resets is not None:
+        resets = swapped(
+            "resets", as_step_tensor("resets", resets, check_call(step, (), xs, 0)[1][0], 2)
+        )
+    state, ys = any_scan(step, init, xs, lengths, resets, until, reverse, strict)
+    return state, swapped("y", ys)
 
 
 @overload
-def explain(step: Step, init: Any, xs: Any, *, source: bool = False) -> str: ...
+def explain(
+    step: Step, init: Any, xs: Any = None, *, length: int | None = None, source: bool = False
+) -> str: ...
 @overload
 def explain(module: nn.Module, /, *args: Any, **kwargs: Any) -> str: ...
 
@@ -74,9 +95,13 @@ def explain(*args: Any, **kwargs: Any) -> str:
     return _explain_step(*args, **kwargs)
 
 
-def _explain_step(step: Step, init: Any, xs: Any, *, source: bool = False) -> str:
+def _explain_step(
+    step: Step, init: Any, xs: Any = None, *, length: int | None = None, source: bool = False
+) -> str:
     from ._scan.explain import explain_step
 
+    step, xs = with_length(step, init, xs, length)
+    init = with_tensors(init, xs)
     check_call(step, init, xs)
     if not isinstance(source, bool):
         raise TypeError(f"source: expected a bool, got {source!r}")
@@ -90,12 +115,15 @@ class Recurrent(nn.Module):
     `reverse_cell` runs backwards: the outputs are joined, and the state is a pair.
     """
 
+    strict = False  # A pickled layer may not have its own.
+
     def __init__(
         self,
         cell: Callable[..., Any],
         reverse_cell: Callable[..., Any] | None = None,
         *,
         batch_first: bool = False,
+        strict: bool = False,
     ) -> None:
         super().__init__()
         for name, given in (
@@ -104,8 +132,10 @@ class Recurrent(nn.Module):
         ):
             if not callable(given) or isinstance(given, type):
                 raise TypeError(f"{name}: expected a module or a function, got {given!r}")
-        if not isinstance(batch_first, bool):
-            raise TypeError(f"batch_first: expected a bool, got {batch_first!r}")
+        for name, flag in ("batch_first", batch_first), ("strict", strict):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name}: expected a bool, got {flag!r}")
+        self.strict = strict
         self.cell, self.reverse_cell, self.batch_first = cell, reverse_cell, batch_first
 
     def forward(
@@ -115,12 +145,12 @@ class Recurrent(nn.Module):
         note("Runs its cell with scan.")
         padded = Padded(input, lengths, resets, self.batch_first)
         if self.reverse_cell is None:
-            output, state = run_cell(self.cell, padded, hx, False)
+            output, state = run_cell(self.cell, padded, hx, False, self.strict)
             return padded.restore(output), state
         if hx is not None and not (isinstance(hx, (tuple, list)) and len(hx) == 2):
             raise TypeError(f"hx: expected a pair of states, one for each cell, got {describe(hx)}")
-        ahead, first = run_cell(self.cell, padded, hx and hx[0], False)
-        behind, second = run_cell(self.reverse_cell, padded, hx and hx[1], True)
+        ahead, first = run_cell(self.cell, padded, hx and hx[0], False, self.strict)
+        behind, second = run_cell(self.reverse_cell, padded, hx and hx[1], True, self.strict)
         pairs = zip(leaves("output", ahead), leaves_like("output", ahead, behind), strict=True)
         joined = [
             torch.cat([a, b], -1) if a.dim() > 2 else torch.stack([a, b], -1) for a, b in pairs
@@ -128,4 +158,6 @@ class Recurrent(nn.Module):
         return padded.restore(rebuild(ahead, iter(joined))), (first, second)
 
     def extra_repr(self) -> str:
-        return "batch_first=True" if self.batch_first else ""
+        return ", ".join(
+            f"{name}=True" for name in ("batch_first", "strict") if getattr(self, name)
+        )

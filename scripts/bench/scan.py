@@ -5,7 +5,7 @@ import importlib.util
 import statistics
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_cudnnrnn as cr
 
+from . import library_recurrences
 from .fresh import in_new_process, peak_growth
 from .recurrences import CASES, Case, layer_norm_lstm, loop, stock_cell
 from .timing import Contender, heading, row, summary, time_in_turn
@@ -21,6 +22,9 @@ from .workload import Run, check_values, grad_mode
 
 MODES = ("infer", "train")
 _BY_NAME = {make.__name__: make for make in CASES}
+_OF_LIBRARIES = {
+    make.__name__: make for make in (*library_recurrences.CASES, *library_recurrences.LARGE_STATES)
+}
 JAX_SHAPES = [(200, 1, 64, 128), (100, 16, 32, 64), (128, 8, 64, 256), (64, 64, 128, 256)]
 _native = functools.partial(cr.scan, strict=True)
 
@@ -28,7 +32,7 @@ _native = functools.partial(cr.scan, strict=True)
 def make_case(name: str, *sizes: int, **named_sizes: int) -> Case:
     """A step with no weights is trained by its inputs."""
     torch.manual_seed(0)
-    case = _BY_NAME[name](*sizes, **named_sizes)
+    case = (_BY_NAME | _OF_LIBRARIES)[name](*sizes, **named_sizes)
     inputs = [x for x in tree_leaves(case.xs) if x.is_floating_point()]
     return case if case.learned else case._replace(learned=[x.requires_grad_() for x in inputs])
 
@@ -70,19 +74,50 @@ def _times(mode: str, ours: Run, theirs: Run, threads: int, rounds: int) -> tupl
     return seconds["ours"], seconds["theirs"]
 
 
-def report_scan(threads: int, rounds: int) -> None:
-    heading("scan against the Python loop", "step", "infer, ms", "vs loop", "train, ms", "vs loop")
+def _against_the_loop(title: str, names: Iterable[str], threads: int, rounds: int) -> None:
+    heading(title, "step", "infer, ms", "vs loop", "train, ms", "vs loop")
     ratios: dict[str, list[float]] = {mode: [] for mode in MODES}
-    for name in _BY_NAME:
+    for name in names:
         cells, case = [], make_case(name)
-        for mode in MODES:
+        for mode in MODES if case.learned else MODES[:1]:
             _check_in_float64(name, mode)
             runs = runner(_native, case, mode), runner(loop, case, mode)
             ours, theirs = _times(mode, *runs, threads, rounds)
             ratios[mode].append(theirs / ours)
             cells += [f"{ours * 1e3:.3g}", f"{theirs / ours:.1f}x"]
-        row(name, *cells)
+        row(name, *[*cells, "", ""][:4])
     print(f"\nInference: {summary(ratios['infer'])}. Training: {summary(ratios['train'])}.")
+
+
+def report_library_steps(threads: int, rounds: int) -> None:
+    for title, makers in (
+        ("Steps as libraries write them, against the Python loop", library_recurrences.CASES),
+        ("Large states", library_recurrences.LARGE_STATES),
+    ):
+        _against_the_loop(title, [make.__name__ for make in makers], threads, rounds)
+    _report_looping(threads, rounds)
+
+
+def _report_looping(threads: int, rounds: int) -> None:
+    def looping(step: Any) -> Any:
+        return lambda state, x: (tree_leaves(x)[0].flatten()[:1].tolist(), step(state, x))[1]
+
+    heading("Steps that take the loop, against the user's own", "step", *MODES)
+    warnings.filterwarnings("ignore", "scan runs this step as")
+    ratios = []
+    for name in "stock_cell", "layer_norm_lstm", "spiking", "crf_partition", "advantage":
+        case = make_case(name)
+        case = case._replace(step=looping(case.step))
+        for mode in MODES:
+            runs = runner(cr.scan, case, mode), runner(loop, case, mode)
+            ours, theirs = _times(mode, *runs, threads, rounds)
+            ratios.append(theirs / ours)
+        row(name, *(f"{ratio:.2f}x" for ratio in ratios[-2:]))
+    print(f"\nIn the loop: {summary(ratios)}.")
+
+
+def report_scan(threads: int, rounds: int) -> None:
+    _against_the_loop("scan against the Python loop", _BY_NAME, threads, rounds)
     _report_built_in(threads, rounds)
     if importlib.util.find_spec("jax"):
         _report_jax(threads, rounds)

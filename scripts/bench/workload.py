@@ -107,12 +107,16 @@ def load_workloads(names: Sequence[str] = ()) -> list[Workload]:
     return [known[name] for name in names or known]
 
 
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+
+
 def check_values(label: str, run: Run, expected: Run, tolerance: float = 1e-4) -> None:
     outcomes = []
     for function in (run, expected):
         torch.manual_seed(0)
-        outcomes.append([torch.as_tensor(result).detach().double() for result in function()])
+        outcomes.append([_widened(torch.as_tensor(result).detach()) for result in function()])
     for found, truth in zip(*outcomes, strict=True):
-        error = (found - truth).norm() / truth.norm()
+        error = (found - truth).norm() / truth.norm().clamp(min=1e-300)
         if not error <= tolerance:
             raise RuntimeError(f"{label} differs from its peer by {error:.1e}")

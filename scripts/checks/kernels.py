@@ -146,8 +146,9 @@ def _check_pass(case: Case, architecture: int, usages: list[Usage]) -> str:
         error, launches = case.error(), case.launches(device)
     names = ["forward", "backward"] if torch.is_grad_enabled() else ["inference"]
     dtype = str(torch.get_default_dtype()).removeprefix("torch.")
-    for name, staged in zip(names, job.planned.plan.loops, strict=False):
-        inner: Any = staged.inner
+    loops = zip(names, job.planned.plan.loops, strict=False)
+    inners: list[Any] = [(name, inner) for name, staged in loops for inner in staged.inners]
+    for name, inner in inners:
         for kernel in inner.kernels:
             layout, used = kernel.layout, usage_of(kernel.source.text, architecture)
             usages.append(used)

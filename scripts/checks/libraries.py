@@ -1,4 +1,5 @@
-"""Trains with sb3-contrib, torchrl and darts, on stock layers and on ours. Prints Markdown.
+"""Trains with sb3-contrib, torchrl and darts, on stock layers and on ours, and runs other
+libraries' time loops as scans. Prints Markdown.
 
 Installs them beside a CPU-only torch (see torch_matrix.py), and fails if the results differ.
 """
@@ -16,18 +17,20 @@ from bench.timing import heading, row
 from building.native import ROOT
 
 from .library_jobs import VARIANTS
+from .library_loops import LIBRARIES
 from .torch_matrix import environment_for
 
 _TOLERANCE = 1e-3  # of how far training moved the weights; optimizers amplify rounding
+_PATHS = [str(ROOT / folder) for folder in (".", "scripts", "examples")]
+_VARIABLES = os.environ | {"PYTHONPATH": os.pathsep.join(_PATHS)}
 
 
 def _run(python: Path, job: str, variant: str) -> tuple[float, torch.Tensor]:
-    paths = os.pathsep.join(str(ROOT / folder) for folder in (".", "scripts", "examples"))
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(
             [python, "-m", "checks.library_jobs", job, variant, "result.pt"],
             cwd=folder,
-            env=os.environ | {"PYTHONPATH": paths},
+            env=_VARIABLES,
             capture_output=True,
             text=True,
         )
@@ -39,7 +42,8 @@ def _run(python: Path, job: str, variant: str) -> tuple[float, torch.Tensor]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--jobs", nargs="*", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--loops", nargs="*", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     python = environment_for("cpu-only", "libraries", ["libraries"])
@@ -55,6 +59,10 @@ def main() -> int:
             difference = float((change - expected).norm() / expected.norm())
             agree &= difference <= _TOLERANCE
             row(job, name, f"{taken:.1f}", f"{seconds[0] / taken:.2f}x", f"{difference:.0e}")
+    if arguments.loops:
+        sys.stdout.flush()
+        command = [str(python), "-m", "checks.library_loops", *arguments.loops]
+        agree &= not subprocess.run(command, env=_VARIABLES).returncode
     print("\nThe results agree." if agree else "\nFAILED: the results differ.")
     return 0 if agree else 1
 

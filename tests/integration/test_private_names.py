@@ -191,15 +191,11 @@ def test_what_dynamo_shows_and_is_kept_from_while_a_step_is_traced():
     assert not private.is_marked_constant(scaled)
 
 
-def test_whose_gradient_a_node_is():
-    class Own(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x * 1
-
-    x = torch.ones(1, requires_grad=True)
-    names = [private.untraced_python_gradient(y.grad_fn) for y in (Own.apply(x), x.sin())]
-    assert names == ["Own", ""]
+def test_versions_buffers_and_assertions():
+    x, module = torch.ones(1), torch.nn.Module()
+    assert [private.version_of(x), private.version_of(x.add_(1))] == [0, 1]
+    module.register_buffer("passing", x, persistent=False)
+    assert private.transient_buffers(module) == {"passing"}
     with pytest.raises(RuntimeError, match="so"):
         private.assert_in_graph(x.sum() < 0, "not so")
 

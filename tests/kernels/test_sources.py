@@ -28,7 +28,7 @@ def unchecked(monkeypatch):
 
 def loops_of(case, architecture=90):
     with emulator.installed(emulator.LIMITS[architecture]):
-        return [staged.inner for staged in prepared(ScanCall(*case[:3]))[0].planned.plan.loops]
+        return prepared(ScanCall(*case[:3]))[0].planned.plan.inners
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def _outermost(event):
 def test_a_view_beyond_its_buffer_is_never_launched(emulated):
     init, xs = torch.ones(2, 4), torch.ones(3, 2, 4)
     job = prepared(ScanCall(lambda h, x: (h + x, h), init, xs))[0]
-    (kernel,) = job.planned.plan.forward.staged.inner.kernels
+    (kernel,) = job.planned.plan.inners[0].kernels
     emulated.launches.clear()
     with pytest.raises(KernelError, match=r"was given \[3, 1, 4\]"):
         kernel.launch([init, xs[:, :1]], (), 3)

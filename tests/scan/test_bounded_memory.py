@@ -116,7 +116,7 @@ def test_a_total_in_half_precision_keeps_growing_over_blocks(blocks):
     kernel, xs = torch.ones(1, 1, 1).bfloat16(), torch.ones(2048, 1, 1, 400).bfloat16()
 
     def step(h, x):
-        return h, F.conv1d(x, kernel, bias)[..., 0]
+        return h, F.avg_pool1d(F.conv1d(x, kernel, bias), 1)[..., 0]
 
     ys = cr.scan(step, torch.zeros(1, 1), xs, strict=True)[1]
     assert torch.autograd.grad(ys.sum(), bias)[0].item() == 2048

@@ -20,7 +20,7 @@ SEEN = []
 
 
 def branches(h, x):
-    return (h + x if h.sum() > 0 else h - x), h
+    return (h + x if h.sum().item() > 0 else h - x), h
 
 
 def appends(h, x):
@@ -42,15 +42,7 @@ def clips_its_gradient(h, x):
 
 NOT_NATIVE = {
     "uses torch.func": lambda h, x: (h - torch.func.grad(lambda q: q.sin().sum())(h) + x, h),
-    "mixes the sequences": lambda h, x: (h - h.mean(0) + x, h),
-    "mm mixes the sequences": lambda h, x: (h @ h.t() @ x / 9, h),
-    "the new state mixes": lambda h, x: (h.t() + x, h),
-    "flip mixes": lambda h, x: (h.flip(0) + x, h),
-    "conv1d is not a native": lambda h, x: (
-        F.conv1d(h[:, None], h.new_ones(1, 1, 1))[:, 0] + x,
-        h,
-    ),
-    "branches on a tensor's value": branches,
+    "takes a number from data": branches,
     "changes something outside": appends,
     "changes a tensor from outside": in_place,
     "from data": lambda h, x: (h + x[x > 0].sum(), h),
@@ -163,10 +155,11 @@ H, XS = torch.zeros(3, 4), torch.zeros(5, 3, 4)
     ("arguments", "options", "message"),
     [
         ((None, H, XS), {}, "step: expected a function"),
-        ((_plain, 0.0, XS), {}, "init: expected tensors.*got float"),
+        ((_plain, "0", XS), {}, "init: expected tensors.*got str"),
+        ((_plain, 0.0, XS), {}, r"y: expected the shape \[\] at every step"),
         ((_plain, H, [1, 2]), {}, "xs: expected tensors.*got int"),
         ((_plain, H, None), {}, "xs: expected at least one tensor"),
-        ((_plain, H, XS[:0]), {}, "xs: expected at least one step"),
+        ((_plain, H, XS[0, 0, 0]), {}, "xs: expected at least one step"),
         ((_plain, H, (XS, XS[:4])), {}, r"xs: expected 5 steps.*\[4, 3, 4\]"),
         ((_plain, H.to_sparse(), XS), {}, "init: expected a dense tensor"),
         (
@@ -240,11 +233,11 @@ def test_a_cached_tensor_and_numpys_generator():
 
 def with_many_obstacles(h, x):
     g = h * 1
-    g = g + torch.linalg.solve(g.t() @ g + torch.eye(4), x.t()).t()
+    g = g + x @ torch.linalg.pinv(g.t() @ g + torch.eye(4))
     x += 1
     g = g * x.max().item()
     g = g if g.sum() > 0 else -g
-    g = g.sort(1).values + x[x > 0].sum()
+    g = g.cumprod(1) + x[x > 0].sum()
     return g, h
 
 
@@ -260,25 +253,25 @@ def test_all_obstacles_are_reported_at_once_in_the_users_words():
     torch.testing.assert_close(found, loop(with_many_obstacles, init, before))
     for text in *texts, str(raised.value), str(told[-1].message):
         for line, words in [
-            (2, "linalg.solve is not a native operation"),
+            (2, "linalg.pinv is not a native operation"),
             (3, "+= changes a tensor from outside the step: x"),
             (4, "item takes a number from data into Python"),
             (5, "it branches on a tensor's value"),
             (6, "indexing by a tensor makes a shape from data"),
-            (6, "sort is not a native operation"),
+            (6, "cumprod is not a native operation"),
         ]:
             assert f"{words}, at {__file__}:{first + line}" in text
 
 
 def adds_in_place(h, x):
-    h += x
-    return h, h
+    x += h
+    return x * 1, h
 
 
 @pytest.mark.parametrize(
     ("step", "words"),
     [
-        (adds_in_place, "+= changes a tensor from outside the step: the state"),
+        (adds_in_place, "+= changes a tensor from outside the step: x"),
         (lambda h, x: (h + x if random.random() < 0.5 else h, h), "Python's random module"),
         (lambda h, x: (h + x * random.random(), h), "Python's random module"),
         (lambda h, x: (h + x * 2 if x.requires_grad else h + x + x, h), "it uses requires_grad"),
@@ -314,8 +307,8 @@ def test_explain_and_strict_leave_the_modules_alone():
         model.last = model(h + x)
         return model.last, h
 
-    assert "changes" in cr.explain(step, init, xs)
+    assert "State in attributes: _u, _v, last" in cr.explain(step, init, xs)
     with pytest.raises(RuntimeError, match="strict=True"):
-        cr.scan(step, init, xs, strict=True)
+        cr.scan(lambda h, x: (print(end=""), step(h, x))[1], init, xs, strict=True)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not hasattr(model, "last")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from bench.recurrences import CASES
-from scan_oracle import check, learn
+from scan_oracle import check, learn, loop
 from torch import nn
 from torch.nn import functional as F
 
@@ -43,9 +43,6 @@ def logging(h, x):
 
 
 WRONG = {
-    "layers first": lambda: (lambda h, x: (h + x, x), torch.zeros(2, 2, 1), torch.ones(3, 2, 1)),
-    "layers first, in the loop": lambda: (logging, torch.zeros(2, 2, 1), torch.ones(3, 2, 1)),
-    "a stack of cells": stacked,
     "a shared term": lambda: (lambda h, x: (h + x, h), torch.zeros(2, 2), torch.randn(3, 2)),
     "a shared factor": shared(lambda x, weight: x @ weight),
     "a shared pair": shared(lambda x, weight: x[0] * x[1]),
@@ -59,7 +56,6 @@ WRONG = {
         torch.zeros(2, 2),
         torch.randn(3, 2),
     ),
-    "a layer for one step": through_a_layer,
     "shared weights": lambda: (lambda h, w: (h @ w, h), torch.ones(2, 2), torch.randn(3, 2, 2)),
 }
 
@@ -71,6 +67,28 @@ def test_a_batch_that_lies_elsewhere_is_refused(name, masks):
     for _ in range(2):
         with pytest.raises(ValueError, match=f"{next(iter(masks))}: expected the batch"):
             cr.scan(step, init, xs, **masks)
+
+
+LAYERS_FIRST = {
+    "a sum": lambda: (lambda h, x: (h + x, x), torch.randn(2, 2, 1), torch.randn(3, 2, 1)),
+    "in the loop": lambda: (logging, torch.randn(2, 2, 1), torch.randn(3, 2, 1)),
+    "a stack of cells": stacked,
+    "a layer for one step": through_a_layer,
+}
+
+
+@pytest.mark.parametrize("masks", MASKS, ids=["lengths", "resets"])
+@pytest.mark.parametrize("name", LAYERS_FIRST)
+def test_the_batch_is_found_behind_as_many_layers(name, masks):
+    step, init, xs = LAYERS_FIRST[name]()
+
+    def batch_first(h, x):
+        h, y = step(h.transpose(0, 1).contiguous(), x)
+        return h.transpose(0, 1), y
+
+    masks = {key: value if key == "lengths" else value.bool() for key, value in masks.items()}
+    h, ys = loop(batch_first, init.transpose(0, 1), xs, **masks)
+    torch.testing.assert_close(cr.scan(step, init, xs, **masks), (h.transpose(0, 1), ys))
 
 
 @pytest.mark.parametrize("make", CASES, ids=lambda make: make.__name__)

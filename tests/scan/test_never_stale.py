@@ -291,9 +291,57 @@ def test_python_state_in_a_custom_operators_gradient():
 
     scaled.register_fake(torch.empty_like)
     scaled.register_autograd(lambda ctx, grad: grad * factor[0])
-    with pytest.warns(UserWarning, match="the gradient of scan_tests_scaled is Python"):
+    with pytest.warns(UserWarning, match="the Python in a custom operator uses factor"):
         for factor[0] in 1.0, 2.0:
             check(lambda h, x: (h + scaled(x), h), init, xs, strict=False)
+
+
+SLOPE, SLOPES = 1.0, [1.0]
+
+
+class Settings:
+    slope = 1.0
+
+
+class _Sloped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, v):
+        return v * Settings.slope
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * SLOPE
+
+
+def _operator_made_of(name, kernel):
+    library = torch.library.Library("scan_tests", "FRAGMENT")
+    library.define(f"{name}(Tensor v) -> Tensor")
+    library.impl(name, kernel, "AutogradCPU")
+    library.impl(name, torch.clone, "CompositeExplicitAutograd")
+    return library, getattr(torch.ops.scan_tests, name)
+
+
+def test_constants_in_a_custom_operator_are_watched(monkeypatch):
+    _library, sloped = _operator_made_of("sloped", lambda v: _Sloped.apply(v))
+    case = lambda h, x: (torch.tanh(sloped(h + x)), h), learn(3, 4), learn(5, 3, 4)
+    check(*case)
+    monkeypatch.setitem(globals(), "SLOPE", 2.0)
+    check(*case)
+    monkeypatch.setattr(Settings, "slope", 3.0)
+    check(*case)
+    h, _ = cr.scan(*case)
+    monkeypatch.setitem(globals(), "SLOPE", 4.0)
+    with pytest.raises(RuntimeError, match="has changed since forward"):
+        h.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:scan runs this step")
+def test_a_list_in_a_custom_operator_takes_the_loop():
+    _library, listed = _operator_made_of("listed", lambda v: v * SLOPES[0])
+    case = lambda h, x: (torch.tanh(listed(h + x)), h), torch.zeros(3, 4), torch.randn(5, 3, 4)
+    for SLOPES[0] in 2.0, 1.0:
+        check(*case, strict=False)
+    assert "uses SLOPES" in cr.explain(*case)
 
 
 @pytest.mark.filterwarnings("ignore:scan runs this step")

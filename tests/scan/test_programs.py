@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch_cudnnrnn._core.native import ops
 from torch_cudnnrnn._scan.call import ScanCall
 from torch_cudnnrnn._scan.explain import prepared
-from torch_cudnnrnn._scan.targets.cpu import interpreted_loop
+from torch_cudnnrnn._scan.targets.cpu import executable
 from torch_cudnnrnn._scan.targets.cpu.encode import Kind
 
 pytestmark = pytest.mark.interpreter
@@ -45,9 +45,9 @@ def programs():
         (counting, 5, 20, False),
         (counting, 37, 2, True),
     ):
-        with mock.patch.object(interpreted_loop, "is_better_across_rows", return_value=across_rows):
+        with mock.patch.object(executable, "is_better_across_rows", return_value=across_rows):
             plan, sizes = prepared(ScanCall(*make(STEPS, batch, 3, width)[:3]))[0].planned
-        found += [staged.inner.at(sizes)[0].tolist() for staged in plan.loops]
+        found += [inner.executable.at(sizes)[0].tolist() for inner in plan.inners]
     assert [words[1] for words in found] == [0, 0, 1, 1, 0, 0, 0, 1]  # along and across the rows
     return found
 

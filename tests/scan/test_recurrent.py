@@ -215,7 +215,7 @@ def test_rows_that_do_not_reset_never_start_from_zeros(reverse):
         assert_same(found, outcome(layer(xs[:, 1:])[0], [weight]))
 
 
-@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.filterwarnings("ignore:.*weight_norm", "ignore:scan runs this step")
 @pytest.mark.parametrize("kind", ["weight norm", "closure", "lock"])
 def test_the_trial_of_a_pair_leaves_no_trace(kind):
     class Cell(nn.Module):
@@ -231,6 +231,5 @@ def test_the_trial_of_a_pair_leaves_no_trace(kind):
 
     cell = Cell()
     given = (lambda x, state: cell(x, state)) if kind == "closure" else cell
-    with pytest.warns(UserWarning, match="Python loop"):
-        cr.Recurrent(given)(torch.randn(5, 3, 4), resets=torch.zeros(5, 3))[0].sum().backward()
+    cr.Recurrent(given)(torch.randn(5, 3, 4), resets=torch.zeros(5, 3))[0].sum().backward()
     assert cell.norm.num_batches_tracked == 5

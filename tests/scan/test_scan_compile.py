@@ -87,10 +87,10 @@ def test_two_equal_calls_draw_their_own_noise():
 @pytest.mark.interpreter
 def test_a_step_that_is_not_native_still_compiles_whole():
     def run(xs, scan=cr.scan):
-        return scan(lambda h, x: (torch.tanh(h - h.mean(0) + x), h), xs[0], xs)
+        return scan(lambda h, x: (torch.tanh(h + x[x > 0].sum()), h), xs[0], xs)
 
     xs = learn(5, 3, 4)
-    with pytest.warns(UserWarning, match="mixes the sequences"):
+    with pytest.warns(UserWarning, match="from data"):
         found = torch.compile(run, fullgraph=True, backend="aot_eager")(xs)
     assert_same(outcome(found, [xs]), outcome(run(xs, loop), [xs]))
 

@@ -1,6 +1,5 @@
 """Shapes and numbers that change from call to call are right, and are not planned each time."""
 
-import contextlib
 import math
 import random
 import subprocess
@@ -119,8 +118,7 @@ def test_a_size_that_cannot_be_planned_spoils_no_other():
         return torch.tanh(F.pad(h, (2, -2)) + x), h
 
     for length in 9, 10, 2, 14, 200, 3:
-        with pytest.warns(UserWarning, match="loop") if length == 2 else contextlib.nullcontext():
-            check(step, learn(3, length), learn(4, 3, length), strict=length > 2)
+        check(step, learn(3, length), learn(4, 3, length), strict=length > 2)
 
 
 @pytest.mark.parametrize(
@@ -180,8 +178,8 @@ def test_a_failure_is_remembered_for_all_sizes(monkeypatch):
                 check(step, learn(batch + 1, 4), learn(3, batch + 1, 4), strict=False)
         return counts
 
-    assert 1 <= work(lambda h, x: (h.sort(1).values + x, h))["recordings"] <= 4
-    assert work(lambda h, x: (h + x if h.sum() > 0 else h, h))["traces"] == 1
+    assert 1 <= work(lambda h, x: (h.as_strided(h.shape, (4, 1)) + x, h))["recordings"] <= 4
+    assert work(lambda h, x: (h + x if h.sum().item() > 0 else h, h))["traces"] == 1
     monkeypatch.setattr(cache, "Plan", lambda *_: 1 / 0)
     assert 1 <= work(lambda h, x: (h - x, h))["recordings"] <= 4
 

@@ -28,7 +28,7 @@ STEPS = 3
 # On the cycle, the sample is one sequence's, or else its first dimension is the batch.
 PLACES = ("before", "on", "after", "on rows", "weight")
 VARIANTS = [(place, interpreted) for interpreted in (True, False) for place in PLACES]
-DTYPES = (torch.float64, torch.int64, torch.bool, torch.uint8)
+DTYPES = (torch.float64, torch.int64, torch.bool, torch.uint8, torch.complex128)
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 # Their results are not functions of their arguments' values.
 _UNDEFINED = ("empty", "as_strided", "resize_", "jiterator")
@@ -55,6 +55,10 @@ def samples_of(op, dtype):
     return [sample for sample in found if _is_usable(sample)]
 
 
+def _is_inexact(tensor):
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def _is_usable(sample):
     tensors = [leaf for leaf in tree_leaves(sample) if isinstance(leaf, torch.Tensor)]
     return tensors and all(t.layout == torch.strided and t.numel() < 20000 for t in tensors)
@@ -76,7 +80,7 @@ def _summary(results, rows):
     """One real number for each row, which every finite element reaches."""
     total = 0
     for result in results:
-        real = (result.real if result.is_complex() else result).double()
+        real = (result.real + result.imag / 2 if result.is_complex() else result).double()
         real = torch.where(real.abs() < 1e100, real, 0)
         by_row = real.dim() and len(real) == rows
         total = total + (real.reshape(rows, real.numel() // rows).sum(1) if by_row else real.sum())
@@ -142,7 +146,7 @@ def _expected(op, sample, place, strided):
     """The recurrence and its outcome in the loop, with as much varying as the operator accepts."""
     for flips, differentiate in itertools.product((True, False), repeat=2):
         make, weights, init, xs = recurrence(op, sample, place, strided, flips)
-        given = [t for t in (*weights, *init, *xs) if t.is_floating_point() and differentiate]
+        given = [t for t in (*weights, *init, *xs) if _is_inexact(t) and differentiate]
         learned = [tensor.requires_grad_() for tensor in given]
         before = [tensor.detach().clone() for tensor in (*weights, *xs)]
         with contextlib.suppress(Exception):

@@ -10,7 +10,7 @@ import math
 import random
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -185,6 +185,11 @@ _FOR_DYNAMO = {
     "trace_rules": "_dynamo",
     "higher_order_ops": "_dynamo.variables",
     "TorchPatcher": "_dynamo.eval_frame",
+    "SideEffects": "_dynamo.side_effects",
+    "InstructionTranslatorBase": "_dynamo.symbolic_convert",
+    "UserDefinedClassVariable": "_dynamo.variables",
+    "ConstantVariable": "_dynamo.variables",
+    "TensorVariable": "_dynamo.variables",
 }
 _LOOK_UP = "getitem_const_raise_exception_if_absent"
 # By default Dynamo misses a hook that is added later, a changed default argument, and more.
@@ -196,6 +201,7 @@ _CAREFUL_TRACING = {
     "use_recursive_dict_tags_for_guards": False,
     "assume_dunder_attributes_remain_unchanged": False,
     "suppress_errors": False,
+    "allow_rnn": True,
     "specialize_float": False,
     "record_runtime_overhead": False,
     "recompile_limit": 256,
@@ -224,6 +230,7 @@ def lacking_for_plans() -> str:
         (torch.UntypedStorage, "_cdata"),
         (torch.ops.aten.add.Tensor, "_schema"),
         (Tensor, "_backward_hooks"),
+        (Tensor, "_version"),
         (torch, "_assert_async"),
     )
 
@@ -240,6 +247,8 @@ def lacking_for_dynamo() -> str:
         (for_scan("TorchPatcher"), "patch"),
         (for_scan("ConstDictVariable"), _LOOK_UP),
         (for_scan("ConstDictVariable"), "install_dict_contains_guard"),
+        (for_scan("SideEffects"), "check_allowed_side_effect"),
+        (for_scan("InstructionTranslatorBase"), "step"),
         (torch, "_is_all_true"),
     )
 
@@ -311,6 +320,15 @@ def any_global_hook() -> bool:
 
 def storage_identity(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts the writes to it, which inference mode does not."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def transient_buffers(module: torch.nn.Module) -> set[str] | None:
+    return getattr(module, "_non_persistent_buffers_set", None)
 
 
 def has_plain_storage(thing: Any) -> bool:
@@ -391,6 +409,10 @@ def _assumed_true(valid: Tensor) -> bool:
     return True
 
 
+def _variable(data: Tensor, requires_grad: bool = False) -> Tensor:
+    return data.detach().requires_grad_() if requires_grad else data.detach()
+
+
 def _nothing(original: Any, *arguments: Any, **keywords: Any) -> None:
     pass
 
@@ -443,10 +465,23 @@ def tracing_all_python(
         return original(builder, value)
 
     def call(original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if function.value is torch.nn.functional.batch_norm:
+            # Lifted into the state, its statistics would seem to need a gradient.
+            args = [
+                arg.call_method(tx, "detach", [], {})
+                if i in (1, 2) and isinstance(arg.realize(), for_scan("TensorVariable"))
+                else arg
+                for i, arg in enumerate(args)
+            ]
         if function.value is not torch._is_all_true:
             return original(function, tx, args, kwargs)
         ours = for_scan("SourcelessBuilder").create(tx, _assumed_true)
         return ours.call_function(tx, args, kwargs)
+
+    def construct(original: Any, cls: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if cls.value is not torch.autograd.Variable:
+            return original(cls, tx, args, kwargs)
+        return for_scan("SourcelessBuilder").create(tx, _variable).call_function(tx, args, kwargs)
 
     def rule_for(original: Any, thing: Any, *arguments: Any, **keywords: Any) -> Any:
         """Dynamo refuses this function so as not to validate. It gets the rule of a plain one."""
@@ -475,12 +510,44 @@ def tracing_all_python(
     with (
         replaced_on_this_thread(for_scan("VariableBuilder"), "__call__", build),
         replaced_on_this_thread(for_scan("TorchInGraphFunctionVariable"), "call_function", call),
+        replaced_on_this_thread(for_scan("UserDefinedClassVariable"), "call_function", construct),
         replaced_on_this_thread(for_scan("ConstDictVariable"), _LOOK_UP, look_up),
         replaced_on_this_thread(for_scan("trace_rules"), "is_callable_allowed", is_allowed),
         replaced_on_this_thread(for_scan("trace_rules"), "lookup_inner", rule_for),
         replaced_on_this_thread(for_scan("higher_order_ops"), "dynamo_enable_grad", grad_mode),
     ):
         yield fetchers
+
+
+def tracing_changes_to(ids: Collection[int]) -> Any:
+    """Lets the body of a higher-order operator change these objects. Dynamo's code repeats that."""
+
+    def check(original: Any, effects: Any, item: Any) -> Any:
+        is_allowed = any(effects.id_to_variable.get(each) is item for each in ids)
+        return is_allowed or original(effects, item)
+
+    return replaced_on_this_thread(for_scan("SideEffects"), "check_allowed_side_effect", check)
+
+
+def tracing_branches(guess: Callable[..., Any], assume: Callable[..., bool]) -> Any:
+    """Where a tensor is a condition, Dynamo traces `assume(tensor, *guess(...))` in its place."""
+
+    def step(original: Any, tx: Any) -> Any:
+        at = tx.instruction_pointer
+        name = "" if at is None else tx.instructions[at].opname
+        if name.startswith("POP_JUMP") and name.endswith(("TRUE", "FALSE")):
+            condition, jump = tx.stack[-1].realize(), tx.instructions[at]
+            if isinstance(condition, for_scan("TensorVariable")):
+                starts = (at + 1, tx.indexof[jump.target])[:: 1 if name.endswith("TRUE") else -1]
+                sides = [[each.opname for each in tx.instructions[start:]] for start in starts]
+                line = getattr(jump.positions, "lineno", None) or tx.lineno
+                if guessed := guess((tx.f_code.co_filename, line), *sides):
+                    given = [condition, *map(for_scan("ConstantVariable").create, guessed)]
+                    ours = for_scan("SourcelessBuilder").create(tx, assume)
+                    tx.stack[-1] = ours.call_function(tx, given, {})
+        return original(tx)
+
+    return replaced_on_this_thread(for_scan("InstructionTranslatorBase"), "step", step)
 
 
 _WHOLE = (bool, int, float, str, bytes, type(None), Tensor, torch.nn.Parameter, types.FunctionType)
@@ -513,16 +580,6 @@ def _fetcher_of(builder: Any) -> Callable[[Any], Any]:
     return fetch
 
 
-def untraced_python_gradient(node: Any) -> str:
-    """Names the owner of a node's backward, if that is a user's Python that Dynamo has not seen."""
-    if not isinstance(node, torch.autograd.function.BackwardCFunction):
-        return ""
-    function = getattr(node, "_forward_cls", type(node))
-    is_known = function.__module__.startswith(("torch._functorch.", "torch_cudnnrnn."))
-    name = function.__name__.removeprefix("GeneratedBackwardFor_").removesuffix("_default")
-    return "" if is_known else name
-
-
 def is_marked_constant(function: Any) -> bool:
     return bool(vars(function).get("_dynamo_marked_constant"))
 
@@ -534,6 +591,12 @@ def keep_with_compiled_code(thing: Any) -> None:
     except AttributeError:
         return
     output.install_global_by_id("__scan_step", thing)
+
+
+def hiding_sizes_from_data(fake: Tensor) -> Any:
+    """The compiler would look for each such size among an operator's results."""
+    sizes = getattr(getattr(fake, "fake_mode", None), "shape_env", None)
+    return getattr(sizes, "ignore_fresh_unbacked_symbols", contextlib.nullcontext)()
 
 
 def traced_code() -> list[Any]:
@@ -580,8 +643,9 @@ def share_floats_between_bodies(name: str) -> None:
             tracers += inner
 
     def call_function(*arguments: Any) -> Any:
-        with replaced_on_this_thread(
-            for_scan("VariableBuilder"), "wrap_symfloat", outside_the_body
+        with (
+            replaced_on_this_thread(for_scan("VariableBuilder"), "wrap_symfloat", outside_the_body),
+            for_scan("config").patch(allow_rnn=True),  # The body runs them as their cells.
         ):
             return call(*arguments)
 

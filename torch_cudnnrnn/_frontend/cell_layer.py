@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._core.private import compiling, transforms_active
 from .._core.sequences import mirrored
-from .._scan.masks import check_lengths, where_rows, with_masks
+from .._scan.masks import check_lengths, masks_for, where_rows, with_masks
 from .._scan.trees import describe, leaves, leaves_like, rebuild, same_structure
 from .packing import Padded, map_leaves
 from .scan_call import checked_scan
@@ -29,16 +29,16 @@ def _step(cell: Any, state: Any, arguments: Any) -> tuple[Any, Any]:
     return result[1], result[0]
 
 
-def run_cell(cell: Any, padded: Padded, hx: Any, reverse: bool) -> tuple[Any, Any]:
+def run_cell(cell: Any, padded: Padded, hx: Any, reverse: bool, strict: bool) -> tuple[Any, Any]:
     """Returns the time-major output and the final state."""
     arguments, lengths, resets = padded.arguments, padded.lengths, padded.resets
     if hx is None:
         hx = _stock_zeros(cell, arguments[0])
     if hx is None:
-        return _from_nothing(cell, arguments, lengths, resets, reverse)
+        return _from_nothing(cell, arguments, lengths, resets, reverse, strict)
     leaves("hx", hx)
     state, output = checked_scan(
-        functools.partial(_step, cell), hx, arguments, lengths, resets, reverse, False
+        functools.partial(_step, cell), hx, arguments, lengths, resets, reverse, strict
     )
     return output, state
 
@@ -54,14 +54,14 @@ def _stock_zeros(cell: Any, input: Any) -> Any:
 
 
 def _from_nothing(
-    cell: Any, arguments: Any, lengths: Any, resets: Any, reverse: bool
+    cell: Any, arguments: Any, lengths: Any, resets: Any, reverse: bool, strict: bool
 ) -> tuple[Any, Any]:
     """The cell makes its own first state, so each sequence's first step runs in Python."""
     inputs = leaves("input", arguments)
     count, steps = len(inputs), inputs[0].shape[0]
     if reverse and lengths is not None and any(x.dim() == 1 for x in inputs):
-        return _back_from_each_end(cell, arguments, lengths, resets)
-    inputs = with_masks([], inputs, lengths, resets, reverse)
+        return _back_from_each_end(cell, arguments, lengths, resets, strict)
+    inputs = with_masks([], inputs, lengths, resets, reverse, masks_for([], lengths, resets))
     lengths = None if lengths is None else lengths.to(inputs[0].device, torch.int64)
     if reverse:
         inputs = [mirrored(x, lengths) for x in inputs]
@@ -76,14 +76,16 @@ def _from_nothing(
         output = map_leaves("output", lambda t: t.unsqueeze(0).clone(), y)
     else:
         state, output = _other_steps(
-            functools.partial(_step, cell), state, y, arguments, lengths, resets
+            functools.partial(_step, cell), state, y, arguments, lengths, resets, strict
         )
     if reverse:
         output = map_leaves("output", lambda t: mirrored(t, lengths), output)
     return output, state
 
 
-def _back_from_each_end(cell: Any, arguments: Any, lengths: Tensor, resets: Any) -> tuple[Any, Any]:
+def _back_from_each_end(
+    cell: Any, arguments: Any, lengths: Tensor, resets: Any, strict: bool
+) -> tuple[Any, Any]:
     """An input that the sequences share cannot be mirrored within each one's length. So the first
     step runs once for each length, and the others run in reverse where they are."""
     inputs = leaves("input", arguments)
@@ -111,7 +113,7 @@ def _back_from_each_end(cell: Any, arguments: Any, lengths: Tensor, resets: Any)
         kept = (resets.to(device)[last, rows] == 0) | (lengths < 2)
         start = map_leaves("state", lambda t: where_rows(kept, t, None), start)
     state, ys = checked_scan(
-        functools.partial(_step, cell), start, arguments, last, resets, True, False
+        functools.partial(_step, cell), start, arguments, last, resets, True, strict
     )
     at_end = torch.arange(steps, device=device)[:, None] == lengths - 1
     pairs = zip(leaves_like("output", ys, y), leaves("output", ys), strict=True)
@@ -156,7 +158,7 @@ def _is_state(cell: Any, arguments: Any, pair: Any) -> bool:
 
 
 def _other_steps(
-    step: Any, state: Any, y: Any, arguments: Any, lengths: Any, resets: Any
+    step: Any, state: Any, y: Any, arguments: Any, lengths: Any, resets: Any, strict: bool
 ) -> tuple[Any, Any]:
     x = leaves("input", arguments)[0]
     if compiling():
@@ -167,7 +169,7 @@ def _other_steps(
     later = (lambda t: t.roll(-1, 0)) if compiling() else (lambda t: t[1:])
     rest = None if lengths is None else torch.where(lengths > 0, lengths - 1, lengths)
     arguments, resets = map_leaves("input", later, (arguments, resets))
-    state, ys = checked_scan(step, state, arguments, rest, resets, False, False)
+    state, ys = checked_scan(step, state, arguments, rest, resets, False, strict)
     pairs = zip(leaves_like("output", ys, y), leaves("output", ys), strict=True)
     return state, rebuild(
         ys, iter([torch.cat([a.unsqueeze(0), b])[: x.shape[0]] for a, b in pairs])

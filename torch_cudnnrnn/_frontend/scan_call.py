@@ -10,23 +10,31 @@ from .._scan.trees import leaves, rebuild
 from .inputs import as_step_tensor, check_dense
 
 
-def check_call(step: Any, init: Any, xs: Any) -> tuple[list[Tensor], list[Tensor]]:
+def check_flags(**flags: Any) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name}: expected a bool, got {type(flag).__name__}")
+
+
+def check_call(
+    step: Any, init: Any, xs: Any, least_steps: int = 1
+) -> tuple[list[Tensor], list[Tensor]]:
     """Returns the leaves of `init` and of `xs`."""
     if not callable(step):
         raise TypeError(f"step: expected a function of (state, x), got {type(step).__name__}")
     states, inputs = leaves("init", init), leaves("xs", xs)
     for state in states:
         check_dense("init", state)
-    check_sequences("xs", inputs)
+    check_sequences("xs", inputs, least_steps)
     return states, inputs
 
 
-def check_sequences(name: str, inputs: list[Tensor]) -> None:
+def check_sequences(name: str, inputs: list[Tensor], least_steps: int = 1) -> None:
     if not inputs:
         raise ValueError(f"{name}: expected at least one tensor, got none")
     for x in inputs:
         check_dense(name, x)
-        if x.dim() == 0 or x.shape[0] == 0:
+        if x.dim() == 0 or x.shape[0] < least_steps:
             raise ValueError(f"{name}: expected at least one step, got shape {list(x.shape)}")
         if x is not inputs[0] and x.shape[0] != inputs[0].shape[0]:
             raise ValueError(
@@ -36,12 +44,16 @@ def check_sequences(name: str, inputs: list[Tensor]) -> None:
 
 
 def checked_scan(
-    step: Any, init: Any, xs: Any, lengths: Any, resets: Any, reverse: bool, strict: bool
+    step: Any,
+    init: Any,
+    xs: Any,
+    lengths: Any,
+    resets: Any,
+    reverse: bool,
+    strict: bool,
+    until: bool = False,
 ) -> tuple[Any, Any]:
     states, inputs = check_call(step, init, xs)
-    for name, flag in ("reverse", reverse), ("strict", strict):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name}: expected a bool, got {type(flag).__name__}")
     if lengths is not None:
         lengths = as_step_tensor("lengths", lengths, inputs[0])
     if resets is not None:
@@ -50,6 +62,6 @@ def checked_scan(
 
     import torch_cudnnrnn._scan.entry as entry  # It imports Dynamo. This form is the quickest.
 
-    call = ScanCall(step, init, xs, lengths, resets, reverse, strict)
+    call = ScanCall(step, init, xs, lengths, resets, reverse, strict, until)
     final, ys = entry.run_scan(call, states, inputs)
     return rebuild(init, iter(final)), ys

@@ -29,6 +29,22 @@ class Allowance:
         return True
 
 
+class WrongGuesses:
+    """After a run that was in vain, some calls go straight to the loop."""
+
+    def __init__(self) -> None:
+        self._calls_left = 0
+
+    def add(self) -> None:
+        self._calls_left = 30
+
+    def advise_the_loop(self) -> bool:
+        if not self._calls_left or _may_be_run_again(draws_noise=True):
+            return False
+        self._calls_left -= 1
+        return True
+
+
 def _may_be_run_again(draws_noise: bool) -> bool:
     """A checkpoint runs a call twice, and needs the same saved tensors and noise from both."""
     if private.has_saved_tensor_hooks() or private.in_backward_pass():

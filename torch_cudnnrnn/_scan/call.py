@@ -13,3 +13,4 @@ class ScanCall(NamedTuple):
     resets: Tensor | None = None
     reverse: bool = False
     strict: bool = False
+    until: bool = False  # whether the last state says which sequences have ended

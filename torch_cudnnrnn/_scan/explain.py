@@ -8,9 +8,10 @@ from .errors import NotNativeError
 from .masks import Masks
 from .program.printer import program_text
 from .runtime.description import describe_loop, describe_plan
-from .runtime.eager import UsersStep
+from .runtime.eager import rehearsed
 from .runtime.flat_scan import prepare
 from .runtime.planned import Job
+from .runtime.users_step import UsersStep
 from .runtime.watching import with_all_obstacles
 from .trees import leaves
 
@@ -24,12 +25,17 @@ def prepared(call: ScanCall) -> tuple[Job, list[Tensor]]:
 def explain_step(call: ScanCall, with_sources: bool) -> str:
     try:
         return describe_plan(prepared(call)[0], with_sources)
+    except NotNativeError as raised:
+        first = raised.anew()
+    states, xs = leaves("init", call.init), leaves("xs", call.xs)
+    try:
+        job, lifting = rehearsed(call, first, states, xs, Masks(False, False))
+        return f"{describe_plan(job, with_sources)}\n{lifting}"
     except NotNativeError as problem:
-        states, xs = leaves("init", call.init), leaves("xs", call.xs)
         step = UsersStep(call, len(xs[0])).step_for_trial()
         return describe_loop(with_all_obstacles(problem, step, states, xs, Masks(False, False)))
 
 
 def programs(call: ScanCall) -> list[str]:
-    """Gives developers the text of the forward program, and of any backward one."""
-    return [program_text(staged.inner.program) for staged in prepared(call)[0].planned.plan.loops]  # type: ignore[attr-defined]
+    """Gives developers the text of each program, forward's first."""
+    return [program_text(inner.program) for inner in prepared(call)[0].planned.plan.inners]  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
-"""Nested tuples, lists and dicts of tensors. Dynamo traces these functions."""
+"""Nested tuples, lists, dicts and dataclasses of tensors. Dynamo traces these functions."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,14 +11,55 @@ Tensors = Sequence[Tensor]
 FlatStep = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 
 
+def _fields(tree: Any) -> dict[str, Any] | None:
+    """Gives a dataclass as a dict."""
+    if not hasattr(type(tree), "__dataclass_fields__"):
+        return None
+    return {
+        field.name: getattr(tree, field.name) for field in dataclasses.fields(tree) if field.init
+    }
+
+
+def is_flat(tree: Any) -> bool:
+    return type(tree) is tuple and all(isinstance(branch, Tensor) for branch in tree)
+
+
+def with_numbers_replaced(tree: Any, replace: Callable[[Any], Tensor]) -> Any:
+    if isinstance(tree, (bool, int, float, complex)):
+        return replace(tree)
+    if isinstance(tree, (tuple, list)):
+        return _sequence_like(tree, [with_numbers_replaced(branch, replace) for branch in tree])
+    if (named := tree if isinstance(tree, dict) else _fields(tree)) is None:
+        return tree
+    found = {key: with_numbers_replaced(branch, replace) for key, branch in named.items()}
+    return found if isinstance(tree, dict) else type(tree)(**found)
+
+
+def has_numbers(tree: Any) -> bool:
+    if isinstance(tree, Tensor) or tree is None:
+        return False
+    if isinstance(tree, (tuple, list)):
+        return any(has_numbers(branch) for branch in tree)
+    if (named := tree if isinstance(tree, dict) else _fields(tree)) is None:
+        return isinstance(tree, (bool, int, float, complex))
+    return any(has_numbers(branch) for branch in named.values())
+
+
+def _sequence_like(template: Any, branches: list[Any]) -> Any:
+    kind: Any = type(template)
+    return kind(*branches) if hasattr(template, "_fields") else kind(branches)
+
+
 def leaves(name: str, tree: Any) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]
     if tree is None:
         return []
     if not isinstance(tree, (tuple, list, dict)):
+        if (fields := _fields(tree)) is not None:
+            return leaves(name, fields)
         raise TypeError(
-            f"{name}: expected tensors, alone or in tuples, lists and dicts, "
+            f"{name}: expected tensors, alone or in tuples, lists, dicts and dataclasses, "
             f"got {type(tree).__name__}"
         )
     found = []
@@ -29,11 +71,11 @@ def leaves(name: str, tree: Any) -> list[Tensor]:
 def rebuild(template: Any, given: Iterator[Any]) -> Any:
     """The template's structure around other leaves."""
     if isinstance(template, (tuple, list)):
-        branches = [rebuild(branch, given) for branch in template]
-        kind: Any = type(template)
-        return kind(*branches) if hasattr(template, "_fields") else kind(branches)
+        return _sequence_like(template, [rebuild(branch, given) for branch in template])
     if isinstance(template, dict):
         return {key: rebuild(branch, given) for key, branch in template.items()}
+    if not isinstance(template, Tensor) and (fields := _fields(template)) is not None:
+        return type(template)(**rebuild(fields, given))
     return None if template is None else next(given)
 
 
@@ -60,11 +102,15 @@ def same_structure(template: Any, tree: Any) -> bool:
             and len(tree) == len(template)
             and all(same_structure(template[i], tree[i]) for i in range(len(tree)))
         )
+    if not isinstance(template, Tensor) and (fields := _fields(template)) is not None:
+        return type(tree) is type(template) and same_structure(fields, _fields(tree))
     return tree is None if template is None else isinstance(tree, Tensor)
 
 
 def _ordered_leaves(template: Any, tree: Any) -> list[Tensor]:
     if not isinstance(template, (tuple, list, dict)):
+        if not isinstance(template, Tensor) and (fields := _fields(template)) is not None:
+            return _ordered_leaves(fields, _fields(tree))
         return [] if template is None else [tree]
     found = []
     for key in template if isinstance(template, dict) else range(len(template)):
@@ -89,4 +135,6 @@ def signature(tree: Any, first_dim: int = 0) -> Any:
         return tree.shape[first_dim:] if first_dim else tree.shape, tree.dtype, tree.device
     if isinstance(tree, dict):
         return dict, *[(key, signature(branch, first_dim)) for key, branch in tree.items()]
+    if not isinstance(tree, (tuple, list)) and tree is not None:
+        return type(tree), signature(_fields(tree), first_dim)
     return type(tree), *[signature(branch, first_dim) for branch in tree or ()]

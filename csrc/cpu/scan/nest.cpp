@@ -110,19 +110,34 @@ void arrange_fold(Loops& loops, Nest& nest, int lanes) {
   nest.outer = loops.take(loops.next(is_kept));
 }
 
+// One index serves a whole inner loop if it can, as in an embedding.
+void arrange_pick(Loops& loops, Nest& nest) {
+  const int alike = loops.longest([](const Loop& loop) { return !loop.strides[2]; });
+  nest.walk = Walk::kScattered;
+  nest.inner = loops.take(alike >= 0 ? alike : loops.longest(is_any));
+  nest.outer = loops.take(loops.next(is_any));
+}
+
 }  // namespace
 
 Nest make_nest(const Instruction& instruction, const Loop& steps, const Loop& rows, int lanes) {
   Loops loops;
   loops.add(steps);
   loops.add(rows);
+  Nest nest;
+  const bool picks = instruction.family() == Family::kPick;
   for (int d = 0; d < instruction.rank; ++d) {
     Loop loop{instruction.shape[d]};
     for (int i = 0; i < kMostOperands; ++i) loop.strides[i] = instruction.operands[i].strides[d];
-    loops.add(loop);
+    if (picks && d == instruction.rank - 1) {
+      nest.depth = loop;
+    } else {
+      loops.add(loop);
+    }
   }
-  Nest nest;
-  if (instruction.family() == Family::kFold) {
+  if (picks) {
+    arrange_pick(loops, nest);
+  } else if (instruction.family() == Family::kFold) {
     arrange_fold(loops, nest, lanes);
   } else {
     arrange_function(loops, nest);

@@ -37,6 +37,7 @@ namespace cudnnrnn::cpu::scan {
 enum class Family {
   kFunction,
   kFold,
+  kPick,     // along the last dimension, the element of the first input at the second
   kProduct,  // result[m, n] = sum over k of left[m, k] * matrix[k, n], plus an optional bias[n]
   kOuter,    // total[n, k] += left[m, n] * right[m, k], over m, the rows and the steps
 };
@@ -60,6 +61,8 @@ inline constexpr Operation kOperations[] = {
     RNN_FOLDS(RNN_FOLD_ROW)
     RNN_INTEGER_FUNCTIONS(RNN_INTEGER_FUNCTION_ROW)
     RNN_INTEGER_FOLDS(RNN_INTEGER_FOLD_ROW)
+    {"pick", Family::kPick, 2, 0b100},
+    {"integer_pick", Family::kPick, 2, 0b111},
     {"product", Family::kProduct, 2},
     {"affine", Family::kProduct, 3},
     {"outer", Family::kOuter, 2}};

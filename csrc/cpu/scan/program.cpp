@@ -114,6 +114,10 @@ Instruction read_instruction(Reader& reader, const Program& program, int earlies
     instruction.operands[i] = read_operand(reader, program, instruction);
   }
   check_form(program, instruction);
+  if (instruction.family() == Family::kPick) {
+    RNN_CHECK(instruction.rank > 0, "program: expected a dimension to pick along, got none");
+    instruction.elements /= instruction.shape[instruction.rank - 1];
+  }
   RNN_CHECK(!program.across_rows || !instruction.multiplies(),
             "program: expected no product across rows, got one");
   return instruction;

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import itertools
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -17,8 +17,9 @@ from ..allowance import Allowance
 from ..call import ScanCall
 from ..errors import NotNativeError
 from ..locks import planning
-from ..python_loop import owner_of
+from ..python_loop import code_of
 from ..trees import leaves, rebuild, signature
+from .branches import Guesser, assume
 from .explicit import Operands
 from .failures import explain_failure
 from .markers import marked_scan
@@ -45,7 +46,7 @@ def _trace(step: Any, init: Any, xs: Any) -> Any:
     if not is_dynamo_compiling():
         return None
     states, y = marked_scan(_traced, ScanCall(step, init, xs), None)
-    return states[0], y
+    return (*states, *leaves("y", y), None)[0], y
 
 
 def _fetcher(module: fx.GraphModule, example: Any) -> Callable[..., Any]:
@@ -65,7 +66,7 @@ def _fetcher(module: fx.GraphModule, example: Any) -> Callable[..., Any]:
     )
 
 
-def _circumstances(thing: Any, depth: int = 3) -> Any:
+def _circumstances(thing: Any, depth: int = 4) -> Any:
     """Tells steps with the same code apart, for what Dynamo keeps no guards on, as a failure."""
     if isinstance(thing, torch.nn.Module):
         members = [value for module in thing.modules() for value in vars(module).values()]
@@ -120,6 +121,16 @@ class _Failure:
         return is_general and self.steps_since < 10 * _PRICE
 
 
+class Request(NamedTuple):
+    step: Any
+    init: Any
+    xs: Any
+    steps: int
+    retry: bool
+    may_change: Collection[int]  # the ids of objects
+    trial: Callable[[], object]
+
+
 class _Captures:
     """The graphs of one step's code."""
 
@@ -142,7 +153,8 @@ class _Captures:
         self._graphs = 0
         self._watched = Watched()
 
-    def fetch(self, step: Any, init: Any, xs: Any, steps: int, retry: bool) -> Any:
+    def fetch(self, request: Request) -> Any:
+        step, init, xs, steps, retry = request[:5]
         key = signature(init), signature(xs, 1), torch.is_grad_enabled()
         if (examples := self._examples.get(key)) is None:
             if len(self._examples) >= _MOST_SHAPES:
@@ -151,20 +163,21 @@ class _Captures:
         if self._watched.have_changed():
             self._renew()
         found = self._look_up(step, *examples)
-        if found is not None:
+        if found is not None and found[0] is not None:
             if allowance := found[0].graph.allowance:
                 allowance.note_native(steps)
             return found
         circumstances = _circumstances(step)
         at_any_size = torch.is_grad_enabled(), private.any_autocast(), circumstances
         with planning:
-            failure = None if retry else self._failures.get(at_any_size)
+            failure = self._failures.get(at_any_size)
+            failure = None if retry and failure and not failure.problem.has_settled else failure
             if failure is None or not failure.stands_for(key):
                 allowance = self._allowance_for(circumstances)
                 if retry or allowance.spend(steps, self._draws_noise()):
                     reads = Reads()
                     try:
-                        found = self._trace_anew(step, examples, allowance, reads)
+                        found = self._trace_anew(request, examples, allowance, reads)
                         self._failures.pop(at_any_size, None)
                         return found
                     except Exception as error:
@@ -174,7 +187,8 @@ class _Captures:
                         self._failures[at_any_size] = failure
         if failure is None:
             raise NotNativeError("a number or a shape changes at most calls, and needs a new trace")
-        failure.steps_since += steps
+        # Where the step settles, the rest of it is traced as another, whose failures lapse.
+        failure.steps_since += 0 if failure.problem.has_settled else steps
         raise failure.problem.anew()
 
     def _allowance_for(self, circumstances: Any) -> Allowance:
@@ -185,26 +199,43 @@ class _Captures:
     def _draws_noise(self) -> bool:
         return self._latest is not None and self._latest.draws_noise
 
-    def _trace_anew(self, step: Any, examples: Any, allowance: Allowance, reads: Reads) -> Any:
-        if self._graphs >= _MOST_GRAPHS:
-            self._renew()
-        self._graphs += 1
+    def _traced(self, request: Request, examples: Any, reads: Reads, guesser: Guesser) -> Any:
         with (
             private.careful_tracing(),
             private.leaving_the_process_alone(),
             private.tracing_all_python(reads.see, is_users_code) as read_in_backward,
+            private.tracing_changes_to(request.may_change),
+            private.tracing_branches(guesser, assume),
         ):
             try:
                 with private.math_on_symbols():
-                    found = self._compile(step, *examples)
+                    return self._compile(request.step, *examples), read_in_backward
             except Exception:
-                if self._latest is None:
+                if self._latest is None or guesser.is_needed:
                     raise
                 # A number that has changed became a symbol, which not all Python can take.
+                guesser.start_again()
                 with private.sizes_as_given():
-                    found = self._compile(step, *examples)
+                    return self._compile(request.step, *examples), read_in_backward
+
+    def _trace_anew(
+        self, request: Request, examples: Any, allowance: Allowance, reads: Reads
+    ) -> Any:
+        if self._graphs >= _MOST_GRAPHS:
+            self._renew()
+        self._graphs += 1
+        guesser = Guesser(request.trial)
+        try:
+            found, read_in_backward = self._traced(request, examples, reads, guesser)
+        except Exception:
+            if not guesser.is_needed:
+                raise
+            guesser.learn()
+            found, read_in_backward = self._traced(request, examples, reads, guesser)
         if found is None:
             raise NotNativeError("Dynamo is switched off")
+        if found[0] is None:
+            raise NotNativeError("it has no state")
         graph = self._latest = found[0].graph
         graph.allowance, graph.read_in_backward = allowance, read_in_backward
         self._watched.add(reads, set(found[0].codes))
@@ -218,18 +249,15 @@ class _Captures:
 _captures: dict[Any, _Captures] = {}
 
 
-def capture(
-    step: Any, init: Any, xs: Any, steps: int, retry: bool
-) -> tuple[StepGraph, Operands, Any]:
+def capture(request: Request) -> tuple[StepGraph, Operands, Any]:
     """The step's graph, what it closes over now, and something with the structure of y."""
-    function = getattr(step, "func", step)
-    key = getattr(function, "__code__", None), type(owner_of(step))
+    key = code_of(request.step)
     if (captures := _captures.get(key)) is None:
         with planning:
             if len(_captures) >= 1024:
                 del _captures[next(iter(_captures))]
             captures = _captures.setdefault(key, _Captures())
-    found, y = captures.fetch(step, init, xs, steps, retry)
+    found, y = captures.fetch(request)
     try:
         return found.graph, found.graph.operands(found.given), y
     except (ArithmeticError, ValueError, RuntimeError) as error:

@@ -1,12 +1,15 @@
 """The form in which the rest of scan takes a step: a pure function of its arguments."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..allowance import WrongGuesses
 from ..errors import NotNativeError
 from ..trees import FlatStep, Tensors
+from .operator_python import OperatorPython
 
 # It hears the user's line before each operation, and the line and the result after it.
 Listener = Callable[[str, Any], None]
@@ -25,7 +28,12 @@ class ExplicitStep:
     obstacle: NotNativeError | None = None  # why no plan would do what the step does
     # Whether its graph depends on its tensors' sizes only through polynomials in them.
     takes_any_size = True
+    operator_python: OperatorPython | None = None  # if it calls a custom operator
     draws_noise = False  # as far as its plans have shown
+
+    @functools.cached_property
+    def wrong_guesses(self) -> WrongGuesses:
+        return WrongGuesses()
 
     def __init__(self, make: Callable[..., FlatStep]) -> None:
         self._make = make

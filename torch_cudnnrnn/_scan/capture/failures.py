@@ -10,6 +10,7 @@ _PLAIN_REASONS = {
     "side effect": "it changes something outside itself",
     "side-effect": "it changes something outside itself",
     "SideEffects": "it changes something outside itself",
+    "does not belong to this Graph": "it changes something outside itself",
     "input mutation": f"it {CHANGES_OUTSIDE}",
     "leaf Variable": f"it {CHANGES_OUTSIDE}",
 }
@@ -30,4 +31,4 @@ def explain_failure(error: BaseException, draws_in_python: bool) -> NotNativeErr
         (t.removeprefix("Explanation: ") for t in lines if t.startswith("Explanation: ")), lines[0]
     )
     reason = plain or f"Dynamo cannot trace it ({detail.rstrip('.')[:300]})"
-    return NotNativeError(reason, line, uncertain=plain is None)
+    return NotNativeError(reason, line, uncertain=plain is None, may_settle=True)

@@ -18,7 +18,7 @@ from ..trees import leaves, rebuild
 
 
 @torch.compiler.allow_in_graph
-def enter(states: Any, xs: Any, lengths: Any, resets: Any, reverse: bool, strict: bool) -> Any:
+def enter(states: Any, xs: Any, *options: Any) -> Any:
     """Marks a scan's arguments, and gives stand-ins for one step's.
 
     Every state's stand-in needs a gradient, since Dynamo drops a custom backward whose inputs need
@@ -39,13 +39,13 @@ def leave(new: Any, ys: Any, x: Tensor) -> Any:
 
 def marked_scan(operator: Any, call: ScanCall, eagerly: Callable[..., Any] | None) -> Any:
     """Returns the leaves of the final state, and the outputs."""
-    step, init, xs, lengths, resets, reverse, strict = call
+    step, init, xs, *options = call
     states, inputs = leaves("init", init), leaves("xs", xs)
 
     def body() -> Any:
         if eagerly is not None and not is_dynamo_compiling():  # the graph broke here
             return eagerly(call, states, inputs)
-        given = iter(enter(states, inputs, lengths, resets, reverse, strict))
+        given = iter(enter(states, inputs, *options))
         new, y = call_step(step, init, rebuild(init, given), rebuild(xs, given))
         results = leave(new, leaves("y", y), inputs[0])
         return list(results[: len(new)]), rebuild(y, iter(results[len(new) :]))

@@ -1,5 +1,6 @@
 """The adapter from the graph that Dynamo makes of a step to an explicit step."""
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -7,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.nn import functional
 
+from ..._core.private import storage_identity, version_of
 from ..allowance import Allowance
 from ..errors import USES_TORCH_FUNC, NotNativeError, users_line
 from ..trees import FlatStep, Tensors
@@ -22,7 +25,8 @@ from .numbers import (
     host_arithmetic,
     is_made_of,
 )
-from .substitutes import SUBSTITUTES
+from .operator_python import OperatorPython
+from .substitutes import METHODS, SUBSTITUTES
 
 # By a word in the name of a node's target.
 _OBSTACLES = {
@@ -32,6 +36,7 @@ _OBSTACLES = {
     "higher_order while_loop": "it has a loop of its own, torch.while_loop",
     "_numpy.random": "it draws from NumPy's generator",
 }
+_KNOWN_OPERATORS = (".aten", ".prims", ".torch_cudnnrnn")
 
 
 def _line_of(node: fx.Node) -> str:
@@ -64,6 +69,17 @@ def _keep_custom_gradients_differentiable(module: fx.GraphModule) -> None:
             for switch in switches:
                 switch.args = (switch.args[0] and at_entry,)
             backward.recompile()
+
+
+def _calls_a_custom_operator(module: fx.GraphModule) -> bool:
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    targets = {node.target for graph in graphs for node in graph.nodes}
+    return any(
+        home.startswith(("torch._ops.", "torch.ops.")) and not home.endswith(_KNOWN_OPERATORS)
+        for target in targets
+        if getattr(target, "__name__", "") != "autograd_function_apply"
+        for home in [str(getattr(target, "__module__", ""))]
+    )
 
 
 def _without_idle_sizes(nodes: list[fx.Node]) -> list[fx.Node]:
@@ -103,6 +119,35 @@ class StepGraph(ExplicitStep):
         self.draws_in_python = any(n.name.startswith("random_value_") for n in self._placeholders)
         self.obstacle = self._first_obstacle()
         self.takes_any_size = are_polynomial(body)
+        self.operator_python = OperatorPython() if _calls_a_custom_operator(module) else None
+        self._find_fates()
+
+    def _find_fates(self) -> None:
+        """Finds the states that the step returns as they came, and those that it writes to."""
+        new, ys = self._leave.args[:2]  # type: ignore[misc]
+        states = example(self._enter)[: len(new)]  # type: ignore[arg-type]
+        results = [*map(example, (*new, *ys))]  # type: ignore[misc]
+        statistics = [
+            storage_identity(example(argument))  # type: ignore[arg-type]
+            for node in self._lines
+            if node.target is functional.batch_norm
+            and (*node.args[5:6], node.kwargs.get("training"))[0]
+            for argument in node.args[1:3]
+            if argument is not None
+        ]
+        self.kept = {i for i, state in enumerate(states) if results[i] is state}
+        self.written = {
+            i
+            for i, state in enumerate(states)
+            if version_of(state) or storage_identity(state) in statistics
+        }
+        storages = [*map(storage_identity, results)]
+        # The next step of the loop would then change that other result too.
+        self.writes_what_it_returned = any(storages.count(storages[i]) > 1 for i in self.written)
+
+    @functools.cached_property
+    def on_copies(self) -> ExplicitStep:
+        return _OnCopies(self) if self.written else self
 
     def _find_operands(self, outside: set[fx.Node]) -> None:
         users: dict[fx.Node, list[fx.Node]] = {}
@@ -209,9 +254,28 @@ class StepGraph(ExplicitStep):
         if node.target == "register_hook" and not args[0].requires_grad:
             return None  # Dynamo took every state for one that needs a gradient
         if node.op == "call_method":
+            if node.target in METHODS and isinstance(args[0], Tensor):
+                return METHODS[node.target](*args, **kwargs)
             return getattr(args[0], node.target)(*args[1:], **kwargs)
         found = operator.attrgetter(node.target)(self.module)
         return found if node.op == "get_attr" else found(*args, **kwargs)
+
+
+class _OnCopies(ExplicitStep):
+    """Gives a step copies of the states that it writes to."""
+
+    def __init__(self, graph: StepGraph) -> None:
+        self._graph = graph
+        self.obstacle, self.takes_any_size = graph.obstacle, graph.takes_any_size
+        self.operator_python = graph.operator_python and OperatorPython()
+
+    def bind(
+        self, tensors: Tensors, numbers: Sequence[Any], listener: Listener | None = None
+    ) -> FlatStep:
+        step, written = self._graph.bind(tensors, numbers, listener), self._graph.written
+        return lambda states, xs: step(
+            [state.clone() if i in written else state for i, state in enumerate(states)], xs
+        )
 
 
 def _with_the_sizes_they_need(

@@ -22,12 +22,12 @@ def has_assertions(tensor: Tensor) -> bool:
 
 
 def _may_assert(op: Any, tensors: list[Tensor]) -> bool:
-    """Any integer may be an index, but for an operator that a program can hold. A gradient's
-    indices have been through its forward."""
+    """Any integer may be an index, but for the operators that programs are best at. A
+    gradient's indices have been through its forward."""
     row, name = row_of(op), name_of(op)
     if (
         getattr(op, "namespace", "") != "aten"
-        or row.lower
+        or (row.lower and not row.off_cycle_in_torch)
         or row.view
         or row.reshapes
         or "backward" in name

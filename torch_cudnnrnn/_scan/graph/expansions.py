@@ -58,6 +58,20 @@ def layer_norm_backward(
     )
 
 
+def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Any:
+    """Parts the weights' gradients, which are off the cycle, from the input's."""
+    *others, wanted = settings
+    if sum(wanted) == 1 and not wanted[2]:
+        return NotImplemented
+
+    def alone(index: int) -> Any:
+        mask = [i == index for i in range(3)]
+        return aten.convolution_backward.default(grad, x, weight, *others, mask)[index]
+
+    of_bias = grad.sum([0, *range(2, grad.dim())]) if wanted[2] else None
+    return *[alone(index) if wanted[index] else None for index in (0, 1)], of_bias
+
+
 def whole_factors(op: Callable[..., Tensor]) -> Callable[..., Any]:
     """Torch truncates the factors of a product of integers, and its vmap rule does not."""
 

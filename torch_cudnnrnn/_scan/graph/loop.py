@@ -13,7 +13,7 @@ from .noise import Draw
 class Loop:
     """The forward or the backward pass, before it is staged."""
 
-    batch: int
+    batch: int  # the rows of a program
     device: torch.device
     carried: dict[Node, Node]  # each state's next value
     given: Collection[Node]  # those that vary come with time in front
@@ -21,6 +21,8 @@ class Loop:
     results: Sequence[Node]  # wanted once
     hidden: Collection[Node] = ()  # the streams that never reach the user
     draws: Mapping[Node, Draw] = field(default_factory=dict)  # the given nodes that are noise
+    # Where each state has the rows, unless that is in front. None stands for one row in all.
+    dims: Mapping[Node, int | None] = field(default_factory=dict)
 
     nodes: list[Node] = field(init=False)  # all that it computes
     stateful: set[Node] = field(init=False)

@@ -14,6 +14,8 @@ from ..._core.native import ops
 from ..._core.private import assert_in_graph
 from ..sizes import Sizes, resolved
 
+_GAMMA_TRIES = 8  # All of them fail less than once in 10^10 draws, which then gives the mode.
+
 
 class Draw(NamedTuple):
     method: str  # the method of Tensor that fills it
@@ -27,6 +29,7 @@ class Draw(NamedTuple):
         number = (
             sum((*self.args, *(0, 1)[len(self.args) :])) / 2 if self.method == "uniform_" else 1
         )
+        number = self.args[0] if self.method == "random_" and len(self.args) == 2 else number
         return torch.full(self.shape, number, dtype=self.dtype, device=self.device)
 
     def for_steps(self, steps: int, sizes: Sizes) -> Tensor:
@@ -86,7 +89,7 @@ def bernoulli(draw: Drawer, x: Tensor, probability: Any = None) -> Any:
     if probability is not None:
         return _like(draw, x, "bernoulli_", probability)
     require((x >= 0) & (x <= 1), "bernoulli: expected probabilities from 0 to 1")
-    exact = x.to(torch.promote_types(x.dtype, torch.float32))
+    exact = _exact(x)
     return (_like(draw, exact, "uniform_") < exact).to(x.dtype)
 
 
@@ -97,3 +100,61 @@ def normal(draw: Drawer, mean: Any, deviation: Any = 1.0, *shape: Any, **options
     if isinstance(deviation, Tensor):
         require(deviation >= 0, "normal: expected a standard deviation of at least 0")
     return mean + deviation * _like(draw, torch.broadcast_tensors(*tensors)[0], "normal_")
+
+
+def _exact(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def integers(draw: Drawer, *args: Any, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    """Takes the arguments of randint, whose shape is last, or of randint_like."""
+    like, *bounds = args if isinstance(args[0], Tensor) else (args[-1], *args[:-1])
+    if any(isinstance(bound, Tensor) for bound in bounds):
+        return NotImplemented
+    like = like if isinstance(like, Tensor) else torch.empty(like, dtype=torch.int64, device="cpu")
+    return draw(
+        Draw(
+            "random_",
+            (0, *bounds)[-2:],
+            tuple(like.shape),
+            dtype or like.dtype,
+            device or like.device,
+        )
+    )
+
+
+def multinomial(draw: Drawer, weights: Tensor, count: int, replacement: bool = False) -> Any:
+    """Each category waits an exponential time at its own rate, and the first to end is drawn."""
+    if weights.dim() not in (1, 2) or not weights.is_floating_point() or not weights.numel():
+        return NotImplemented
+    if count < 1 or (count > weights.shape[-1] and not replacement):
+        return NotImplemented
+    rates = _exact(weights).unsqueeze(-2)
+    is_valid = ((rates >= 0) & (rates < torch.inf)).all(-1) & (rates > 0).any(-1)
+    require(is_valid, "multinomial: expected finite weights of at least 0, and one above 0")
+    rates = rates.expand(*weights.shape[:-1], count if replacement else 1, -1)
+    speeds = torch.where(rates > 0, rates / -_like(draw, rates, "uniform_").log(), -1)
+    return speeds.argmax(-1) if replacement or count == 1 else speeds.topk(count)[1].squeeze(-2)
+
+
+def gamma(draw: Drawer, concentration: Tensor) -> Tensor:
+    """Marsaglia and Tsang's method, which accepts at least 95% of its tries."""
+    alpha = _exact(concentration)
+    mode = torch.where(alpha < 1, alpha + 1, alpha) - 1 / 3
+    tries = mode.expand(_GAMMA_TRIES, *mode.shape).movedim(0, -1)
+    normals, uniforms = (_like(draw, tries, method) for method in ("normal_", "uniform_"))
+    cubes = (1 + normals / (9 * tries).sqrt()) ** 3
+    accepts = uniforms.log() < normals * normals / 2 + tries * (1 - cubes + cubes.log())
+    first = accepts & (accepts.to(alpha.dtype).cumsum(-1) == 1)
+    found = mode * torch.where(accepts.any(-1), torch.where(first, cubes, 0).sum(-1), 1)
+    found = torch.where(
+        alpha < 1, found * (1 - _like(draw, alpha, "uniform_")) ** (1 / alpha), found
+    )
+    return found.to(concentration.dtype).clamp(min=torch.finfo(concentration.dtype).tiny)
+
+
+def dirichlet(draw: Drawer, concentration: Tensor) -> Tensor:
+    """Small concentrations give gammas that only float64 can tell apart."""
+    parts, limits = gamma(draw, concentration.double()), torch.finfo(concentration.dtype)
+    shares = (parts / parts.sum(-1, keepdim=True)).to(concentration.dtype)
+    return shares.clamp(limits.tiny, 1 - limits.eps / 2)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..program import contractions, elementwise, movements, reductions
+from ..program import contractions, elementwise, indexing, matrices, movements, reductions, windows
 from ..program.elementwise import call, equal, function, scaled, unequal, where
 from ..program.reductions import largest, least, reduction
 from ..program.values import Value
@@ -62,6 +62,7 @@ class Operator:
     keeps_zeros: bool = False  # a first argument of zeros gives zeros, even beside NaN
     cheap: Bits | None = None  # computing it again costs less than keeping it
     keeps_strides: bool = False  # its kernel counts on the layout that torch's own caller gave it
+    off_cycle_in_torch: bool = False  # for many steps at once, torch's kernel is the quicker
     many_steps: bool = True
     takes_streams: bool = False  # it serves many steps as it is, with time in front of what varies
     fixed_for_many_steps: tuple[int, ...] = ()  # its vmap rule is wrong if these vary
@@ -76,6 +77,8 @@ _logic = functools.partial(_each, operands=Operands.AS_COMMON)
 _search = functools.partial(Operator, operands=Operands.AS_GIVEN)
 _view = functools.partial(Operator, view=True, linear=_FIRST, keeps_zeros=True, cheap=Bits.SAME)
 _move = functools.partial(Operator, linear=_FIRST)
+_indexed = functools.partial(Operator, operands=Operands.AS_GIVEN, off_cycle_in_torch=True)
+_window = functools.partial(Operator, operands=Operands.AS_GIVEN)
 _kernel = functools.partial(Operator, many_steps=False, keeps_strides=True)
 
 
@@ -151,7 +154,56 @@ OPERATORS: dict[str, Operator] = {
     "repeat": _move(expand_for_program=expansions.repeat),
     "diagonal_scatter": Operator(expand_for_program=expansions.diagonal_scatter),
     "diagonal_backward": _move(expand_for_program=expansions.diagonal_backward),
-    "index_put": Operator(expand_for_program=expansions.put_where),
+    "unfold": _view(lower=windows.unfold),
+    "unfold_backward": _move(lower=windows.unfold_backward),
+    # Indices.
+    "embedding": _indexed(lower=indexing.embedding, takes_streams=True, fixed_for_many_steps=(0,)),
+    "index": _indexed(lower=indexing.index),
+    "index_select": _indexed(lower=indexing.index_select, linear=_FIRST),
+    "gather": _indexed(lower=indexing.gather),
+    "scatter": _indexed(lower=indexing.scatter),
+    "scatter_add": _indexed(lower=indexing.scatter_add),
+    "index_add": _indexed(lower=indexing.index_add),
+    "index_copy": _indexed(lower=indexing.index_copy, many_steps=False),
+    "index_fill": _indexed(lower=indexing.index_fill, many_steps=False),
+    "index_put": _indexed(lower=indexing.index_put, expand_for_program=expansions.put_where),
+    # Only torch knows the order in which it gives equal elements.
+    **_rows("topk sort", _indexed(lower=movements.in_torch)),
+    # Windows.
+    "convolution": _indexed(lower=windows.convolution),
+    "convolution_backward": _indexed(
+        expand=expansions.convolution_backward, lower=windows.convolution_backward, linear=_FIRST
+    ),
+    "im2col": _window(lower=windows.im2col),
+    "col2im": _window(lower=windows.col2im),
+    "max_pool2d_with_indices": _indexed(lower=windows.max_pool),
+    "max_pool2d_with_indices_backward": _indexed(lower=windows.max_pool_backward, linear=_FIRST),
+    "avg_pool2d": _indexed(lower=windows.average_pool),
+    "avg_pool2d_backward": _indexed(lower=windows.average_pool_backward, linear=_FIRST),
+    "_adaptive_avg_pool2d": _indexed(lower=windows.adaptive_average_pool),
+    "_adaptive_avg_pool2d_backward": _indexed(
+        lower=windows.adaptive_average_pool_backward, linear=_FIRST
+    ),
+    **{
+        f"{mode}_pad{rank}d{suffix}": _window(lower=rule(mode == "reflection"))
+        for mode in ("reflection", "replication")
+        for rank in (1, 2)
+        for suffix, rule in (("", windows.edge_pad), ("_backward", windows.edge_pad_backward))
+    },
+    # Small matrices.
+    "linalg_cholesky_ex": _window(lower=matrices.cholesky),
+    "cholesky_solve": _window(lower=matrices.cholesky_solve),
+    "cholesky_inverse": _window(lower=matrices.cholesky_inverse),
+    "linalg_solve_triangular": _window(lower=matrices.solve_triangular),
+    "triangular_solve": _window(lower=matrices.triangular_solve, many_steps=False),
+    "linalg_lu_factor_ex": _window(lower=matrices.lu_factor),
+    "linalg_lu_solve": _window(lower=matrices.lu_solve),
+    "linalg_inv_ex": _window(lower=matrices.inverse),
+    # Complex numbers, whose rules are those of pairs.
+    **_rows("view_as_real _conj", Operator(lower=movements.in_torch, view=True)),
+    "view_as_complex": _kernel(lower=movements.in_torch, view=True),
+    **_rows("_neg_view", Operator(lower=function("neg"), view=True)),
+    **_rows("complex polar angle _conj_physical", Operator(lower=movements.in_torch)),
     # Arithmetic.
     "add": _exact(lower=lambda a, b, alpha=1: a + scaled(b, alpha), linear=_BOTH),
     "sub": _exact(lower=lambda a, b, alpha=1: a - scaled(b, alpha), linear=_BOTH),
@@ -307,18 +359,9 @@ OPERATORS: dict[str, Operator] = {
     ),
     **_rows("native_group_norm native_group_norm_backward", _kernel(decomposes=True)),
     # Torch runs these, for many steps at once.
-    "embedding": Operator(takes_streams=True, fixed_for_many_steps=(0,)),
-    **_rows(
-        "index gather scatter scatter_add index_add topk sort cumprod convolution "
-        "max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d reflection_pad1d reflection_pad2d "
-        "replication_pad1d replication_pad2d _fft_r2c _fft_c2r _fft_c2c lgamma digamma",
-        Operator(),
-    ),
-    **_rows(
-        "index_select convolution_backward max_pool2d_with_indices_backward avg_pool2d_backward "
-        "_adaptive_avg_pool2d_backward embedding_dense_backward",
-        Operator(linear=_FIRST),
-    ),
+    **_rows("cumprod _fft_r2c _fft_c2r _fft_c2c lgamma digamma", Operator()),
+    "embedding_dense_backward": Operator(linear=_FIRST),
+    **_rows("_standard_gamma_grad _dirichlet_grad", Operator(broadcasts=True, takes_streams=True)),
     "binary_cross_entropy": Operator(),  # Its decomposition would not check the probabilities.
     "_weight_norm_interface_backward": Operator(linear=_FIRST, many_steps=False),
     # Random operators.
@@ -331,6 +374,12 @@ OPERATORS: dict[str, Operator] = {
     "native_dropout": Operator(draw=noise.dropout, many_steps=False),
     "bernoulli": Operator(draw=noise.bernoulli, many_steps=False),
     "normal": Operator(draw=noise.normal, many_steps=False),
+    "multinomial": Operator(draw=noise.multinomial, many_steps=False),
+    "_standard_gamma": Operator(draw=noise.gamma, many_steps=False),
+    "_sample_dirichlet": Operator(draw=noise.dirichlet, many_steps=False),
+    **_rows("randint randint_like", Operator(draw=noise.integers, many_steps=False)),
+    # No bounded number of plain draws would do for these.
+    **_rows("poisson binomial", _kernel(lower=movements.in_torch)),
 }
 AS_WRITTEN = _kernel()
 
@@ -354,7 +403,7 @@ def may_be_in_a_program(op: Any) -> bool:
     row = OPERATORS.get(name_of(op).removesuffix("_")) or row_of(op)
     rules = row.expand, row.expand_for_program, row.fills, row.draw, row.lower, row.requires
     is_rewritten = row.expand_at_once or row.decomposes or row.reshapes
-    return any(rules) or bool(is_rewritten) or name_of(op) in ("view", "scatter")
+    return any(rules) or bool(is_rewritten) or name_of(op) == "view"
 
 
 def makes_a_shape_from_data(op: Any, args: Any) -> bool:

@@ -34,6 +34,7 @@ class Recording:
     draws: dict[Node, Draw]
     random: list[Node]
     checks: list[Node]  # truth values, without which the step raises
+    guesses: list[int]  # those of the checks without which it takes another branch
     cotangents: dict[int, Node]  # by output
     gradients: dict[int, Node]  # by input
     reach: list[set[int]]  # the inputs that each output's gradient reaches
@@ -79,6 +80,7 @@ def _trace(
     tracer: RawTracer, lines: Any, make_step: StepMaker, tensors: Tensors, states: int, varying: int
 ) -> Recording:
     inputs = [tracer.add_input("input", t, i < varying) for i, t in enumerate(tensors)]
+    tracer.states.update(map(private.storage_identity, tensors[:states]))
     step = make_step(tensors[varying:], lines)
     with tracer:
         new, ys = step(tensors[:states], tensors[states:varying])
@@ -110,6 +112,7 @@ def _trace(
         tracer.draws,
         random,
         checks,
+        [*map(checks.index, tracer.guesses)],
         cotangent_nodes,
         {i: tracer.node_of(g) for i, g in zip(wanted, found, strict=False) if g is not None},
         reach,
@@ -136,10 +139,6 @@ class _LineKeeper:
         self._tracer.line = line
         results = result if isinstance(result, (tuple, list)) else [result]
         for node in graph_behind([getattr(r, "grad_fn", None) for r in results], self._seen):
-            if name := private.untraced_python_gradient(node):
-                raise NotNativeError(
-                    f"the gradient of {name} is Python that scan cannot watch", line
-                )
             self._hooks.append(node.register_prehook(functools.partial(self._enter_gradient, line)))
 
     def close(self) -> None:

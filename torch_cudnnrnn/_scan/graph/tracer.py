@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core.private import DispatchMode, storage_identity, written_arguments
-from ..errors import CHANGES_OUTSIDE, NotNativeError
+from ..errors import CHANGES_OUTSIDE, ONE_WAY, WRITES_ITS_STATE, NotNativeError
 from .nodes import Node, aten, flattened, launches, map_nodes
 from .noise import Draw
 from .operators import from_draws, is_random, makes_a_shape_from_data, name_of, row_of
@@ -22,10 +22,10 @@ def strides_of(args: Any, kwargs: Any) -> list[Any]:
 
 def _place(tensor: Tensor) -> Any:
     """Two tensors at one place are one value, whichever of autograd's aliases they are."""
-    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
-        raise NotNativeError("it makes a sparse or conjugated tensor")
+    if tensor.layout != torch.strided:
+        raise NotNativeError("it makes a sparse tensor")
     layout = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-    return storage_identity(tensor), layout
+    return storage_identity(tensor), layout, tensor.is_conj(), tensor.is_neg()
 
 
 class Tracer(DispatchMode):
@@ -79,6 +79,8 @@ class RawTracer(Tracer):
         self.read: list[Node] = []  # fixed inputs whose number the graph holds
         self.checks: list[Node] = []  # truth values that must hold at every step
         self.saved_launches = 0  # by the loop, where it has one operator and this has several
+        self.guesses: list[Node] = []  # those of the checks that stand for a branch
+        self.states: set[Any] = set()  # their storages
         self._inputs: set[Any] = set()
 
     def add_input(self, word: str, tensor: Tensor, varying: bool) -> Node:
@@ -99,6 +101,7 @@ class RawTracer(Tracer):
         if (condition := row_of(op).requires) is not None:
             with self:
                 self.checks.append(self.node_of(condition(*args, **kwargs)))
+            self.guesses += self.checks[-1:] if args[1:2] == (ONE_WAY,) else []
             return None
         self._check(op, args, kwargs)
         if (result := self._replaced(op, args, kwargs)) is not NotImplemented:
@@ -129,7 +132,9 @@ class RawTracer(Tracer):
             return
         for tensor in written_arguments(op, args, kwargs):
             if storage_identity(tensor) in self._inputs or self.node_of(tensor).op == "constant":
-                raise NotNativeError(f"{name} {CHANGES_OUTSIDE}", self.line)
+                is_state = storage_identity(tensor) in self.states
+                reason = f"{name} {WRITES_ITS_STATE if is_state else CHANGES_OUTSIDE}"
+                raise NotNativeError(reason, self.line, may_settle=True)
             self.writes = True
 
     def _replaced(self, op: Any, args: Any, kwargs: Any) -> Any:

@@ -13,16 +13,18 @@ from torch import Tensor
 from ..._core.private import Onlooker, has_plain_storage, storage_identity
 from ..graph.nodes import flattened
 from ..graph.operators import name_of
+from ..masks import Dims, Masks, batch_dim
 from ..trees import FlatStep, Tensors
 
 Dim = tuple[int, int]  # a tensor's id, and one of its dimensions
+Placed = Sequence[tuple[Tensor, int]]  # each with the dimension that is taken for its batch
 _KEEP_DIMS = {"clone", "_to_copy", "cat", "repeat", "native_layer_norm"}
 _LAYERS = {"torch_cudnnrnn.rnn", "torch_cudnnrnn.rnn_forward"}
 _REDUCE = {"sum", "mean", "amax", "amin", "logsumexp"}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv"}
 
 
-class _Follower(Onlooker):
+class Follower(Onlooker):
     def __init__(self, batch: int) -> None:
         super().__init__()
         self._batch = batch
@@ -37,6 +39,27 @@ class _Follower(Onlooker):
         while dim in self._parents:
             dim = self._parents[dim]
         return dim
+
+    def has_read(self, tensor: Tensor) -> bool:
+        return any(tensor is given for given in self._alive)
+
+    def beside(self, classes: set[Dim]) -> set[Dim]:
+        """A dimension that stands beside the batch in one tensor is not the batch."""
+        found = [{self.find((id(t), dim)) for dim in range(t.dim())} for t in self.made]
+        return set().union(*[dims for dims in found if dims & classes])
+
+    def batch_dims(self, tensors: Tensors, known: Sequence[tuple[Tensor, int | None]]) -> Dims:
+        """Where it has lost the batch, it goes by length, unless that is a statistic's only one."""
+        batch = {self.find((id(t), dim)) for t, dim in known if dim is not None and t.dim()}
+        others = self.beside(batch)
+
+        def dim_of(tensor: Tensor) -> int | None:
+            dims = [dim for dim, size in enumerate(tensor.shape) if size == self._batch]
+            classes = {dim: self.find((id(tensor), dim)) for dim in dims}
+            possible = [dim for dim in dims if classes[dim] not in others and tensor.dim() > 1]
+            return (*[dim for dim in dims if classes[dim] in batch], *possible, None)[0]
+
+        return tuple(map(dim_of, tensors))
 
     def link(self, a: Tensor, i: int, b: Tensor, j: int) -> None:
         """Shorter dimensions count too, since they may be pieces of one of the batch's length."""
@@ -124,53 +147,92 @@ def _from_the_right(tensor: Tensor, out: Tensor) -> Iterator[Any]:
     return ((tensor, -dim, out, -dim) for dim in range(1, min(tensor.dim(), out.dim()) + 1))
 
 
-def following_the_batch(step: FlatStep, batch: int, masks: str) -> FlatStep:
+def _followed(step: FlatStep, batch: int, states: Tensors, xs: Tensors) -> tuple[Any, Any, Any]:
+    with Follower(batch) as follower:
+        new, ys = step(states, xs)
+    for before, after in zip(states, new, strict=True):
+        for dim in range(before.dim()):
+            follower.link(before, dim, after, dim)
+    return follower, new, ys
+
+
+def with_batch_found(
+    step: FlatStep, masks: Masks, batch: int, states: Tensors, xs: Tensors
+) -> Masks:
+    """The batch is what the step lines up with the inputs' first dimension, or with the only one
+    of its length in a state. Where that leaves a choice, it is the first."""
+    follower, _, ys = _followed(step, batch, states, xs)
+    sure = {follower.find((id(x), 0)) for x in xs if x.dim() > 1}
+    sure |= {
+        follower.find((id(state), state.shape.index(batch)))
+        for state in states
+        if state.shape.count(batch) == 1
+    }
+    # A vector that is added to the last dimension is more likely features that all rows share.
+    known = sure | {follower.find((id(x), 0)) for x in xs if x.dim()}
+
+    def dim_of(tensor: Tensor) -> int | None:
+        dims = [dim for dim, size in enumerate(tensor.shape) if size == batch]
+        lined_up = [
+            dim
+            for dim in dims
+            if follower.find((id(tensor), dim)) in (sure if dim == tensor.dim() - 1 else known)
+        ]
+        return (*lined_up, *dims, None)[0]
+
+    of_states, of_outputs = (tuple(map(dim_of, tensors)) for tensors in (states, ys))
+    if not any(of_states) and not any(of_outputs):
+        return masks
+    return masks._replace(of_states=of_states, of_outputs=of_outputs)
+
+
+def following_the_batch(step: FlatStep, masks: Masks) -> FlatStep:
     """The step's first call then raises a ValueError if the batch is not where the `masks` take it
-    to be: first in each state, and in each input that has a dimension beside time."""
-    calls_left = int(batch > 1)
+    to be in each state, and first in each input that has a dimension beside time."""
+    is_first = True
 
     def run(states: Tensors, xs: Tensors) -> tuple[Tensors, Tensors]:
-        nonlocal calls_left
-        if not calls_left:
+        nonlocal is_first
+        batched = [(s, dim) for i, s in enumerate(states) if (dim := masks.dim_of(i)) is not None]
+        batch = batched[0][0].shape[batched[0][1]]
+        if not is_first or batch < 2:
             return step(states, xs)
-        calls_left = 0
-        with _Follower(batch) as follower:
-            new, ys = step(states, xs)
-        for before, after in zip(states, new, strict=True):
-            for dim in range(before.dim()):
-                follower.link(before, dim, after, dim)
-        _check(follower, states, xs, ys if masks == "lengths" else [], masks)
+        is_first = False
+        follower, new, ys = _followed(step, batch, states, xs)
+        dims = masks.of_outputs or [batch_dim(y, batch) for y in ys]
+        outputs = [
+            (y, dim) for y, dim in zip(ys, dims, strict=True) if masks.padded and dim is not None
+        ]
+        _check(follower, batched, xs, outputs, "lengths" if masks.padded else "resets")
         return new, ys
 
     return run
 
 
-def _check(follower: _Follower, states: Tensors, xs: Tensors, ys: Tensors, masks: str) -> None:
-    def classes(tensors: Sequence[Tensor]) -> set[Dim]:
-        return {follower.find((id(tensor), 0)) for tensor in tensors if tensor.dim()}
+def _check(follower: Follower, states: Placed, xs: Tensors, ys: Placed, masks: str) -> None:
+    def classes(tensors: Placed) -> set[Dim]:
+        return {follower.find((id(tensor), dim)) for tensor, dim in tensors if tensor.dim()}
 
-    carried, all_firsts = classes([*states, *ys]), classes([*states, *xs, *ys])
-    for owner, tensors in ("state", states), ("input", xs):
-        for index, tensor in enumerate(tensors):
-            for dim in range(1, tensor.dim()):
-                if follower.find((id(tensor), dim)) in all_firsts:
+    inputs = [(x, 0) for x in xs]
+    carried, all_batches = classes([*states, *ys]), classes([*states, *inputs, *ys])
+    for owner, tensors in ("state", states), ("input", inputs):
+        for index, (tensor, own) in enumerate(tensors):
+            for dim in range(tensor.dim()):
+                if dim != own and follower.find((id(tensor), dim)) in all_batches:
                     raise ValueError(
-                        f"{masks}: expected the batch first in every state, and second in every "
+                        f"{masks}: expected the batch once in a state, and second in every "
                         f"tensor of xs. But the step lines one of those dimensions up with "
                         f"dimension {dim + (owner == 'input')} of {owner} {index}. Move the batch, "
                         "or expand an input that the sequences share."
                     )
     of_states = classes(states)
-    for index, y in enumerate(ys):
+    for index, (y, own) in enumerate(ys):
         dims = [follower.find((id(y), dim)) for dim in range(y.dim())]
-        if dims[:1] and dims[0] not in of_states and of_states.intersection(dims):
+        if dims[own] not in of_states and of_states.intersection(dims):
             raise ValueError(f"{masks}: expected the batch first in output {index}, got it later")
     lost, consumed = ({*map(follower.find, dims)} for dims in (follower.lost, follower.consumed))
     unrelated = set() if follower.rejoins_rows else consumed - lost
-    # A dimension that stands beside the batch in one tensor is not the batch.
-    for tensor in follower.made:
-        beside = {follower.find((id(tensor), dim)) for dim in range(tensor.dim())}
-        unrelated |= beside if beside & of_states else set()
+    unrelated |= follower.beside(of_states)
     for index, x in enumerate(xs):
         if x.dim() and follower.find((id(x), 0)) in unrelated - carried:
             raise ValueError(

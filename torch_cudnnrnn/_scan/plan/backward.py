@@ -59,7 +59,7 @@ class BackwardPass:
         self.staged = StagedLoop(loop, forward.target, forward.axes_for_backward(ys))
         self._wanted = self._streams | results
         # A parameter may adopt its gradient, and later add to it.
-        self._copied = sharing_memory([*self._wanted.values()], known, self.staged.inner.outputs)
+        self._copied = sharing_memory([*self._wanted.values()], known, self.staged.inner_outputs)
 
     def run(
         self, values: Values, grads: dict[int, Any], steps: int, reverse: bool, sizes: Sizes

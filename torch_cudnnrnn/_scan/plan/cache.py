@@ -7,6 +7,7 @@ for exactly its shapes. Once a dimension has changed, the family gets plans in w
 import operator
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -56,7 +57,8 @@ class _Request(NamedTuple):
         if dims is not None:
             lengths = iter(dims)
             examples = [_resized(t, [next(lengths) for _ in t.shape]) for t in examples]
-        with autocast_as(self.setting.autocast):
+        python = self.setting.step.operator_python
+        with autocast_as(self.setting.autocast), python.watching() if python else nullcontext():
             return record(
                 self.setting.bound, *self.setting.parts(examples), self.needs, for_program
             )
@@ -64,7 +66,8 @@ class _Request(NamedTuple):
     def plan(self, recording: Recording, sizes: Sizes) -> Planned:
         plan = Plan(recording, self.needs, self.target, sizes)
         if plan.launches_more_than_the_loop():
-            raise NotNativeError("staging it would launch more kernels than the loop", quiet=True)
+            reason = "staging it would launch more kernels than the loop"
+            raise plan.obstacle.anew() if plan.obstacle else NotNativeError(reason, quiet=True)
         return Planned(plan, sizes)
 
     def step_raises(self) -> bool:
@@ -166,6 +169,9 @@ class _Plans:
         self._read: list[int] = []
         self._allowance = Allowance(_PRICE, _FREE_PLANS)
 
+    def forget(self) -> None:
+        self._by_shapes, self._families = {}, {}
+
     def find(self, request: _Request, insist: bool) -> Planned:
         setting, inputs = request.setting, request.inputs
         first_x, shapes = setting.state_count, [tensor.shape for tensor in inputs]
@@ -202,9 +208,6 @@ class _Plans:
     ) -> Planned:
         """Given the call's `steps`, it may decline if plans have not been paying."""
         step, inputs = request.setting.step, request.inputs
-        states = shapes[: request.setting.state_count]
-        if request.target.runs_programs and (not states[0] or len({s[:1] for s in states}) > 1):
-            raise NotNativeError("its states do not all begin with one batch")
         family, dims = self._family(kind, inputs, shapes), tuple(n for s in shapes for n in s)
         if known := family.known_problem(dims, insist=steps is None):
             raise known.anew()
@@ -247,6 +250,9 @@ def plan_for(setting: Setting, inputs: Tensors, target: type[InnerLoop], insist:
     """Raises NotNativeError if there is none. With `insist`, cost is never the reason."""
     if (plans := _plans.get(setting.step)) is None:
         plans = _plans.setdefault(setting.step, _Plans())
+    if (python := setting.step.operator_python) and not python.holds():
+        plans.forget()
+        setting.step.operator_python = type(python)()
     needs = (False,) * len(inputs)
     if torch.is_grad_enabled():
         needs = tuple([tensor.requires_grad for tensor in inputs])

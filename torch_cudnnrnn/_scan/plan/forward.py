@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import ONE_WAY, NotNativeError
 from ..graph.loop import Loop
-from ..graph.nodes import Node, sharing_memory
+from ..graph.nodes import Node, ancestors, sharing_memory
 from ..graph.record import Recording
 from ..graph.rewrite import split_joined_inputs
 from ..sizes import Sizes
@@ -15,12 +16,13 @@ from ..targets.in_torch import over_steps
 from ..targets.target import InnerLoop, Values
 from ..trees import Tensors
 from ..value_checks import require
+from .parts import Axes
 from .reserve import choose_reserve
 from .staged_loop import StagedLoop
 
 
 def _own(tensor: Tensor, shared: bool) -> Tensor:
-    if shared or not tensor.is_contiguous():
+    if shared or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor.detach()  # autograd forbids writes to a view that a Function made
 
@@ -32,7 +34,6 @@ class ForwardPass:
         self.recording, self.needs, self.target = recording, needs, target
         count = self.state_count = recording.state_count
         self._states, self._others = recording.inputs[:count], recording.inputs[count:]
-        self.batch = self._states[0].shape[0] if target.runs_programs else 0
         self.device = self._states[0].device
         roots = [*recording.outputs, *recording.gradients.values(), *recording.random]
         roots += recording.checks
@@ -41,6 +42,7 @@ class ForwardPass:
         self.gradients = {i: new[node] for i, node in recording.gradients.items()}
         self.random = [new[node] for node in recording.random]
         self._checks = [new[node] for node in recording.checks]
+        self._refuse_guesses_about_noise()
         self._find_differentiable()
 
         ys, wanted = self._outputs[count:], sorted(self.live.intersection(self.gradients))
@@ -54,7 +56,7 @@ class ForwardPass:
         shown = [*ys, *[node for node in self._checks if node.varying]]
         self._hidden = [node for node in self.reserve if node.varying and node not in shown]
         loop = Loop(
-            self.batch,
+            1,
             self.device,
             dict(zip(self._states, self._outputs, strict=False)),
             [*self._others, *recording.draws],
@@ -64,7 +66,18 @@ class ForwardPass:
             recording.draws,
         )
         self.staged = StagedLoop(loop, target, {})
-        self._copied = sharing_memory(ys, [*loop.given, *self.reserve], self.staged.inner.outputs)
+        self._copied = sharing_memory(ys, [*loop.given, *self.reserve], self.staged.inner_outputs)
+        self.batch = self.staged.parts[-1].loop.batch
+
+    def _refuse_guesses_about_noise(self) -> None:
+        """After a wrong guess the loop draws again, which would favour the guessed branch."""
+        carried = dict(zip(self._states, self._outputs, strict=False))
+        for guess in [self._checks[index] for index in self.recording.guesses]:
+            found = ancestors([guess])
+            for _ in carried:
+                found = ancestors([*found, *[carried[n] for n in found if n in carried]])
+            if not {*found}.isdisjoint(self.random):
+                raise NotNativeError("it branches on a random value", guess.line)
 
     def _find_differentiable(self) -> None:
         """A state needs a gradient once it depends on something that does."""
@@ -86,16 +99,25 @@ class ForwardPass:
         states = dict(zip(self._states, inputs, strict=False))
         values: Values = dict(zip(self._others, inputs[count:], strict=True))
         self.staged.run(values, states, steps, reverse, sizes, () if keep else self._hidden)
-        for node in self._checks:
-            require(values[node], "a check of a tensor's value failed", node.line)
+        for index, node in enumerate(self._checks):
+            is_guess = index in self.recording.guesses
+            require(
+                values[node],
+                ONE_WAY if is_guess else "a check of a tensor's value failed",
+                node.line,
+            )
         results = [*states.values()]
         for node, copied in zip(self._outputs[count:], self._copied, strict=True):
             results.append(_own(over_steps(values, node, steps), copied or not node.varying))
         return results, [values[node] for node in self.reserve] if keep else []
 
-    def axes_for_backward(self, cotangents: dict[int, Node]) -> dict[Node, Any]:
-        axes = self.staged.inner.axes
-        return {**axes, **{node: axes.get(self._outputs[i]) for i, node in cotangents.items()}}
+    def axes_for_backward(self, cotangents: dict[int, Node]) -> Axes:
+        found: dict[Any, dict[Node, Any]] = {}
+        for part in self.staged.parts:
+            axes = found.setdefault(part.loop.batch, {})
+            axes |= {node: axis for node, axis in part.inner.axes.items() if axis}
+            axes |= {node: axes.get(self._outputs[i]) for i, node in cotangents.items()}
+        return found
 
     def known_to_backward(self, inputs: Tensors, reserve: Tensors) -> Values:
         given = (*inputs[self.state_count :], *reserve)

@@ -41,6 +41,8 @@ class Plan:
         # Backward is planned now, while the step can still turn out not to be native.
         self.loops = [self.forward.staged]
         self.loops += [self.backward(self.flowing, sizes).staged] if self.flowing else []
+        self.inners = [inner for loop in self.loops for inner in loop.inners]
+        self.obstacle = next((inner.obstacle for inner in self.inners if inner.obstacle), None)
 
     def backward(self, given: Given, sizes: Sizes, spreads: bool = True) -> BackwardPass:
         for assumptions, found in self._backward[given, spreads]:
@@ -73,9 +75,7 @@ class Plan:
 
     def launches_more_than_the_loop(self) -> bool:
         """In torch, a write in place to a part of a tensor becomes several copies."""
-        return (
-            sum(loop.inner.launches for loop in self.loops) > self.forward.recording.loop_launches
-        )
+        return sum(inner.launches for inner in self.inners) > self.forward.recording.loop_launches
 
     def gradients(
         self,

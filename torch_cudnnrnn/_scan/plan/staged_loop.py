@@ -4,7 +4,7 @@ Torch's stages take a block of steps at a time, so that only what is returned or
 grows with the length.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -13,10 +13,9 @@ from torch import Tensor
 from ..graph.loop import Loop
 from ..graph.nodes import Node
 from ..sizes import Sizes, resolved
-from ..targets.in_torch import OffCycle, evaluate, inputs_of, over_steps
+from ..targets.in_torch import evaluate, inputs_of
 from ..targets.target import InnerLoop, Values
-from .stages import stages_around
-from .totals import add_up
+from .parts import Axes, parts_of
 
 _ALL_STEPS = 1 << 62
 # Random operators take turns block by block, so with one of torch's every block has this length.
@@ -39,21 +38,22 @@ def _steps_within(budget: int, step_bytes: int) -> int:
 
 
 class StagedLoop:
-    def __init__(self, loop: Loop, target: type[InnerLoop], axes: Mapping[Node, Any]) -> None:
-        self.loop, self.inner = loop, target(loop, axes)
-        self.stages = stages = stages_around(loop, self.inner.inputs, self.inner.outputs)
-        wanted = {*loop.streams, *inputs_of(stages.totals)}
-        self._after = OffCycle(stages.after, wanted)
-        self._before = OffCycle(
-            stages.before, {*wanted, *self.inner.inputs, *inputs_of(stages.after)}
-        )
+    def __init__(self, loop: Loop, target: type[InnerLoop], axes: Axes) -> None:
+        self.loop, self._block_bytes = loop, target.block_bytes
+        self.parts = parts = parts_of(loop, target, axes)
+        self.inners = [part.inner for part in parts]
+        self.inner_outputs = [node for inner in self.inners for node in inner.outputs]
+        self._once = [*dict.fromkeys(node for part in parts for node in part.stages.once)]
+        self._final = parts[-1].stages.final
 
-        in_torch = [*stages.before, *stages.after]
-        made = [*in_torch, *loop.draws, *[node for node in self.inner.outputs if node.varying]]
+        in_torch = [node for part in parts for node in (*part.stages.before, *part.stages.after)]
+        made = [*in_torch, *loop.draws, *[node for node in self.inner_outputs if node.varying]]
         self._streams = [node for node in made if node in loop.streams]
-        self._totals = [*stages.totals, *[n for n in self.inner.outputs if not n.varying]]
+        self._totals = [node for part in parts for node in part.stages.totals]
+        self._totals += [node for node in self.inner_outputs if not node.varying]
         self._temporary_bytes = _bytes(node for node in made if node not in loop.streams)
-        fixed = {node for node in (*self.inner.inputs, *inputs_of(in_torch)) if not node.varying}
+        read = [*[node for inner in self.inners for node in inner.inputs], *inputs_of(in_torch)]
+        fixed = {node for node in read if not node.varying}
         self._weight_bytes = sum(map(_own_bytes, {*fixed, *self._totals}))
         self._noise_bytes = _bytes(loop.draws)
         self._has_random_operators = any(node.is_random for node in in_torch)
@@ -72,7 +72,7 @@ class StagedLoop:
         """
         if self._has_random_operators:
             return _STEPS_AMONG_RANDOM_OPERATORS, _STEPS_AMONG_RANDOM_OPERATORS
-        budget = self.inner.block_bytes
+        budget = self._block_bytes
         drawn = _steps_within(2 * budget, resolved(self._noise_bytes, sizes))
         # Each block reads the weights and adds to the totals, which must not outweigh its own work.
         budget = max(budget, 2 * resolved(self._weight_bytes, sizes))
@@ -88,7 +88,7 @@ class StagedLoop:
         unwanted: Collection[Node] = (),
     ) -> None:
         """Adds the streams and results to `values`, and replaces the `states` by the last ones."""
-        evaluate(self.stages.once, values, sizes)
+        evaluate(self._once, values, sizes)
         block, drawn = self._lengths_at(sizes)
         if steps <= block:
             if self.loop.draws:
@@ -97,7 +97,7 @@ class StagedLoop:
         else:
             streams = [node for node in self._streams if node not in unwanted]
             values |= self._in_blocks(values, states, streams, steps, block, drawn, reverse, sizes)
-        evaluate(self.stages.final, values, sizes)
+        evaluate(self._final, values, sizes)
 
     def _draw(self, steps: int, sizes: Sizes) -> Values:
         return {node: draw.for_steps(steps, sizes) for node, draw in self.loop.draws.items()}
@@ -105,11 +105,8 @@ class StagedLoop:
     def _run_block(
         self, values: Values, states: dict[Node, Tensor], steps: int, reverse: bool, sizes: Sizes
     ) -> None:
-        self._before.run(values, steps, reverse, sizes)
-        self.inner.run(values, states, steps, reverse, sizes)
-        self._after.run(values, steps, reverse, sizes)
-        for total in self.stages.totals:
-            values[total] = add_up(total, lambda node: over_steps(values, node, steps), sizes)
+        for part in self.parts:
+            part.run(values, states, steps, reverse, sizes)
 
     def _in_blocks(
         self,

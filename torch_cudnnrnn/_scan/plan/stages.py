@@ -26,7 +26,7 @@ def stages_around(
     early = [node for node in early if node not in loop.given]
     known = {*loop.given, *inner_outputs, *early}
     late = [node for node in ancestors([*loop.streams, *loop.results], known) if node not in known]
-    follows = descendants(late, loop.totals)
+    follows = descendants(late, [*loop.totals, *[n for n in loop.given if n.op == "total"]])
     fixed = [node for node in (*early, *late) if not node.varying and node not in follows]
     return Stages(
         once=sorted(fixed, key=lambda node: node.order),

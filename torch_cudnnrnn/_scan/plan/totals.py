@@ -69,6 +69,13 @@ def _term(node: Node) -> tuple[str, Any]:
         return "product", node.args
     if node.name == "embedding_dense_backward" and not node.args[4]:
         return "embedding", node.args
+    source = node.source
+    if source.name == "convolution_backward" and node.args[1] == 1 and not source.args[2].varying:
+        return "convolution", source.args
+    if node.name == "index_add" and is_zero(node.args[0]) and not node.kwargs:
+        _, dim, index, values = node.args
+        if dim == 0 and len(index.shape) == 1 and node.shape:
+            return "embedding", (values, index, node.shape[0], -1, False)
     if node.name == "index_put" and node.args[3:] == (True,) and is_zero(node.args[0]):
         (index, *others), values = node.args[1:3]
         if (
@@ -143,8 +150,14 @@ def _embedding(over_steps: Any, grad: Node, index: Node, rows: int, padding: Any
     return aten.embedding_dense_backward(grads, indices, rows, padding, False)  # type: ignore[no-any-return]
 
 
+def _convolution(over_steps: Any, grad: Node, x: Node, weight: Node, *settings: Any) -> Tensor:
+    grads, inputs = (over_steps(node).flatten(0, 1) for node in (grad, x))
+    return aten.convolution_backward(grads, inputs, over_steps(weight)[0], *settings)[1]  # type: ignore[no-any-return]
+
+
 _IN_TORCH: dict[str, Callable[..., Tensor]] = {
     "sum": _sum,
     "product": _product,
     "embedding": _embedding,
+    "convolution": _convolution,
 }

@@ -48,8 +48,9 @@ def copying(result: View, source: View) -> Instruction:
 
 
 class Builder:
-    def __init__(self, batch: int) -> None:
-        self.batch = batch
+    def __init__(self, batch: int, is_interpreted: bool) -> None:
+        """Only the interpreter has `pick`."""
+        self.batch, self.is_interpreted = batch, is_interpreted
         self.instructions: list[Instruction] = []
         self._pools: dict[torch.dtype, Buffer] = {}
         self._results: dict[Any, Any] = {}  # so that nothing is made twice
@@ -77,6 +78,9 @@ class Builder:
             raise UnsupportedError("is not native for more than 2^24 positions")
         buffer = Buffer(Role.FIXED, (count,), torch.float32, Positions(count))
         return self.outside(buffer).reshape(shape)
+
+    def table(self, counts: list[int]) -> Value:
+        return self.outside(Buffer(Role.FIXED, (len(counts),), torch.float32, Constants(counts)))
 
     def emit(self, operation: str, dtype: torch.dtype, result: View, *inputs: View) -> None:
         if len(result.shape) > MOST_RANK:
@@ -197,6 +201,15 @@ class Builder:
         kept = self.row_shape(shape, value.axis)
         result = self._compute(operation, value.dtype, value.dtype, views, kept)
         return Value(self, result, value.dtype, shape, value.axis)
+
+    def pick(self, lines: Value, index: Value) -> Value:
+        """The result keeps the last dimension, in which the index has one element."""
+        views, shape, axis = self.spread(lines, index)
+        if axis and axis.dim == len(shape) - 1:
+            raise UnsupportedError(MIXES_ROWS)
+        kept, stored = (*views[0].shape[:-1], 1), lines.view.buffer.dtype
+        result = self._compute("pick", lines.dtype, stored, views, kept)
+        return Value(self, result, lines.dtype, (*shape[:-1], 1), axis)
 
     def dense_copy(self, value: Value) -> Value:
         if value.whole and value.view.buffer.role is Role.FIXED:

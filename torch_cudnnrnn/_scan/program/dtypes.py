@@ -9,6 +9,7 @@ import torch
 HALVES = frozenset([torch.float16, torch.bfloat16])
 INTEGERS = frozenset([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
 DTYPES = frozenset([*HALVES, *INTEGERS, torch.float32, torch.float64, torch.bool])
+PAIRS = {torch.complex64: torch.float32, torch.complex128: torch.float64}  # with their parts'
 
 
 def computed_in(dtype: torch.dtype) -> torch.dtype:

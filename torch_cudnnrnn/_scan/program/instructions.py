@@ -11,6 +11,7 @@ a value to make it fit its buffer, and it rounds or wraps as torch does.
 | `and`, `or`, `xor` | On truth values, or bitwise on integers |
 | `sum`, `prod`, `amax`, `amin` | Over the dimensions along which the result stands still |
 | `contract` | The sum, likewise, of the products of two operands |
+| `pick` | Along the last dimension, the element at an index. A negative one counts from the end. |
 
 A sum or a contraction whose result is a total adds to it.
 """
@@ -28,7 +29,7 @@ COMPARISONS = frozenset(["lt", "le", "eq", "ne"])
 # No other operation is defined for integers. Their `div` and `fmod` round towards zero.
 FOR_INTEGERS = COMPARISONS | {
     *["copy", "convert", "neg", "abs", "add", "sub", "mul", "div", "fmod", "maximum", "minimum"],
-    *["where", "and", "or", "xor", "sum", "prod", "amax", "amin", "contract"],
+    *["where", "and", "or", "xor", "sum", "prod", "amax", "amin", "contract", "pick"],
 }
 
 

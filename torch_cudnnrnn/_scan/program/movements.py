@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .values import Value
+from .values import QuickerInTorchError, Value
 from .views import Shape, Span, between, replaced
 
 _NO_END = 2**63 - 1
@@ -51,7 +51,7 @@ def flip(x: Value, dims: Sequence[int]) -> Value:
     return x
 
 
-def _unsqueezed(x: Value, dim: int) -> Value:
+def unsqueezed(x: Value, dim: int) -> Value:
     dim %= len(x.shape) + 1
     return x.reshape((*x.shape[:dim], 1, *x.shape[dim:]))
 
@@ -68,7 +68,7 @@ def cat(given: Sequence[Value | None], dim: int = 0) -> Value:
 
 
 def stack(pieces: Sequence[Value], dim: int = 0) -> Value:
-    return cat([_unsqueezed(piece, dim) for piece in pieces], dim)
+    return cat([unsqueezed(piece, dim) for piece in pieces], dim)
 
 
 def slice_scatter(x: Value, piece: Value, dim: int = 0, *bounds: Any) -> Value:
@@ -88,19 +88,24 @@ def slice_scatter(x: Value, piece: Value, dim: int = 0, *bounds: Any) -> Value:
 
 def select_scatter(x: Value, piece: Value, dim: int, index: int) -> Value:
     index = _from_start(index, x.shape[dim])
-    return slice_scatter(x, _unsqueezed(piece, dim), dim, index, index + 1)
+    return slice_scatter(x, unsqueezed(piece, dim), dim, index, index + 1)
 
 
-def _filled(like: Value, shape: Shape, number: float = 0) -> Value:
+def filled(like: Value, shape: Shape, number: float = 0) -> Value:
     return like.builder.promoted(like, number)[1].expand(shape)
 
 
+def in_torch(*args: Any, **kwargs: Any) -> Value:
+    """The rule of an operator that only torch can run as the loop would."""
+    raise QuickerInTorchError
+
+
 def slice_backward(grad: Value, shape: Shape, *place: Any) -> Value:
-    return slice_scatter(_filled(grad, shape), grad, *place)
+    return slice_scatter(filled(grad, shape), grad, *place)
 
 
 def select_backward(grad: Value, shape: Shape, *place: Any) -> Value:
-    return select_scatter(_filled(grad, shape), grad, *place)
+    return select_scatter(filled(grad, shape), grad, *place)
 
 
 def pad(x: Value, amounts: Sequence[int], number: float = 0) -> Value:
@@ -108,8 +113,7 @@ def pad(x: Value, amounts: Sequence[int], number: float = 0) -> Value:
         dim = len(x.shape) - 1 - back
         kept = between(max(-before, 0), x.shape[dim] + min(after, 0))
         edges = [
-            _filled(x, replaced(x.shape, dim, n), number) if n > 0 else None
-            for n in (before, after)
+            filled(x, replaced(x.shape, dim, n), number) if n > 0 else None for n in (before, after)
         ]
         x = cat([edges[0], x.narrow(dim, kept) if kept.length else None, edges[1]], dim)
     return x

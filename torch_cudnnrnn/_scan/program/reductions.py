@@ -51,7 +51,7 @@ def reduction(reduce: Callable[..., Any]) -> Callable[..., Any]:
     return rule
 
 
-def _position_of(x: Value, best: Value, dims: Sequence[int]) -> Value:
+def position_of(x: Value, best: Value, dims: Sequence[int]) -> Value:
     """Finds the first element that equals `best`. As in torch, NaN beats every number."""
     shape = tuple(size if dim in dims else 1 for dim, size in enumerate(x.shape))
     found = equal(x, best) | unequal(x, x) if x.dtype.is_floating_point else equal(x, best)
@@ -59,12 +59,12 @@ def _position_of(x: Value, best: Value, dims: Sequence[int]) -> Value:
 
 
 def position(fold: Callable[..., Value]) -> Callable[..., Any]:
-    return reduction(lambda x, dims: _position_of(x, fold(x, dims), dims))
+    return reduction(lambda x, dims: position_of(x, fold(x, dims), dims))
 
 
 def extreme(fold: Callable[..., Value]) -> Callable[..., Any]:
     def with_position(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
-        return fold(x, dims), _position_of(x, fold(x, dims), dims)
+        return fold(x, dims), position_of(x, fold(x, dims), dims)
 
     return lambda x, *args: reduction(with_position if args else fold)(x, *args)
 

@@ -19,6 +19,11 @@ class UnsupportedError(Exception):
     """Its text completes a sentence that starts with an operator's name."""
 
 
+class QuickerInTorchError(UnsupportedError):
+    def __init__(self) -> None:
+        super().__init__("is quicker in torch")
+
+
 MIXES_ROWS = "mixes the sequences of the batch"
 
 
@@ -97,6 +102,24 @@ class Value:
         view = view._replace(shape=view.shape[:-1], strides=strides)
         axis = square._leaving(len(others), len(others) + 1)
         return replace(square, view=view, shape=square.shape[:-1], axis=axis)
+
+    def unfold(self, dim: int, size: int, step: int) -> "Value":
+        """`dim` then counts windows, whose elements lie along a new last dimension."""
+        view, axis = self.view, self._leaving(dim)
+        stride = view.strides[dim] if size != 1 else 0
+        starts = self.narrow(dim, Span(0, (self.shape[dim] - size) // step + 1, step))
+        view = starts.view._replace(
+            shape=(*starts.view.shape, size), strides=(*starts.view.strides, stride)
+        )
+        return replace(starts, view=view, shape=(*starts.shape, size), axis=axis)
+
+    def skewed(self, dim: int, margin: int, step: int) -> "Value":
+        """Leaves out a margin of `dim`. Each step along the last dimension goes back into it."""
+        self._leaving(len(self.shape) - 1)
+        kept = self.narrow(dim, Span(margin, self.shape[dim] - margin))
+        back = step * self.view.strides[dim] if self.shape[-1] != 1 else 0
+        strides = (*kept.view.strides[:-1], kept.view.strides[-1] - back)
+        return replace(kept, view=kept.view._replace(strides=strides))
 
     def reshape(self, shape: Shape) -> "Value":
         axis = self._axis_in(shape)

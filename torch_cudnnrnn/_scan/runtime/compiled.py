@@ -22,7 +22,7 @@ from ..capture.step_graph import StepGraph
 from ..errors import CHANGES_OUTSIDE, USES_TORCH_FUNC, NotNativeError
 from ..graph.gradients import undisturbed
 from ..graph.nodes import flattened
-from ..masks import Masks, masked, with_masks
+from ..masks import masked, masks_for, with_masks
 from ..plan.setting import autocast_as, autocast_of
 from ..python_loop import run_loop
 from ..trees import FlatStep, Tensors
@@ -80,13 +80,12 @@ def _run(graph: StepGraph, given: Sequence[Any]) -> list[Tensor]:
 
 def _unrolled(graph: StepGraph, given: Sequence[Any]) -> list[Tensor]:
     """The compiler sees each step, since torch.func cannot work out shapes inside an operator."""
-    states, xs, lengths, resets, reverse, strict = graph.arguments(given)
+    states, xs, lengths, resets, reverse, strict, until = graph.arguments(given)
     if strict and graph.obstacle:
         raise refusal(graph.obstacle)
-    step = masked(
-        graph.bind(*graph.operands(given)), Masks(lengths is not None, resets is not None)
-    )
-    return run_loop(step, states, with_masks(states, xs, lengths, resets, reverse), reverse)
+    masks = masks_for(states, lengths, resets, until)
+    step = masked(graph.bind(*graph.operands(given)), masks)
+    return run_loop(step, states, with_masks(states, xs, lengths, resets, reverse, masks), reverse)
 
 
 def _kind(operand: Any) -> str:
@@ -202,7 +201,7 @@ def _forward_shapes(
 ) -> list[Tensor]:
     call = _Call(*named)
     given = call.operands(tensors, sizes, fake=True)
-    with torch.no_grad(), call.under_autocast(given):
+    with torch.no_grad(), call.under_autocast(given), private.hiding_sizes_from_data(first):
         results = call.graph().stand_ins(given)
     return [*results, torch.empty((), dtype=torch.int64, device="cpu")]
 

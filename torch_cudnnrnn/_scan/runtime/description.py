@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from ..errors import NotNativeError
 from ..graph.nodes import Node, ancestors
-from ..plan.staged_loop import StagedLoop
+from ..plan.parts import Part
 from ..sizes import resolved
 from .planned import Job
 
@@ -20,31 +20,39 @@ def describe_loop(problem: NotNativeError) -> str:
 def describe_plan(job: Job, with_sources: bool = False) -> str:
     plan, sizes = job.planned
     forward, recording = plan.forward, plan.forward.recording
-    lines, passes = [f"{forward.staged.inner.summary}."], {"Forward": forward.staged}
+    telling = max(plan.inners, key=lambda inner: (bool(inner.obstacle), len(inner.summary)))
+    lines, loops = [f"{telling.summary}."], {"Forward": forward.staged}
     lines += [f"Not in generated kernels: {job.passed_over}."] * bool(job.passed_over)
     draws = [draw.method[:-1] for draw in recording.draws.values()]
     if plan.flowing:
-        passes["Backward"] = plan.backward(plan.flowing, sizes).staged
-    for name, staged in passes.items():
-        lines += [name + f": {staged.inner.schedule}" * bool(staged.inner.schedule)]
-        lines += _rows(staged, draws if staged is forward.staged else [])
+        loops["Backward"] = plan.backward(plan.flowing, sizes).staged
+    parts = {
+        name + f", loop {number} of {len(staged.parts)}" * (len(staged.parts) > 1): part
+        for name, staged in loops.items()
+        for number, part in enumerate(staged.parts, 1)
+    }
+    for name, part in parts.items():
+        lines += [name + f": {part.inner.schedule}" * bool(part.inner.schedule)]
+        lines += _rows(part, draws if part is forward.staged.parts[0] else [])
     if plan.flowing:
         kept = resolved(sum(node.numel for node in forward.reserve if node.varying), sizes)
         lines.append(f"Backward keeps {kept} numbers for each step, beside the inputs.")
-    for name, staged in passes.items() if with_sources else ():
-        for number, source in enumerate(staged.inner.sources, 1):
+    for name, part in parts.items() if with_sources else ():
+        for number, source in enumerate(part.inner.sources, 1):
             lines += ["", f"// {name}, kernel {number}", source]
     return "\n".join(lines)
 
 
-def _rows(staged: StagedLoop, draws: list[str]) -> list[str]:
-    loop, stages, inner = staged.loop, staged.stages, staged.inner.nodes
+def _rows(part: Part, draws: list[str]) -> list[str]:
+    loop, stages, in_torch = part.loop, part.stages, part.inner.in_torch
+    inner = [node for node in part.inner.nodes if node not in in_torch]
     early = set(ancestors(loop.carried.values(), loop.given))
     rows = {
         "once, in torch": _names(stages.once),
         "before the loop, in torch": draws + _names(stages.before),
         "before the loop": _names(n for n in inner if n in early and n not in loop.cycle),
         "inside the loop": _names(n for n in inner if n in loop.cycle),
+        "in the loop, in torch": _names(in_torch),
         "after the loop": _names(n for n in inner if n not in early),
         "after the loop, in torch": _names([*stages.after, *stages.totals, *stages.final]),
     }

@@ -1,80 +1,145 @@
 """A scan of a user's step, outside any compiler."""
 
-from collections.abc import Callable, Sequence
+import contextlib
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..._core import private
 from ..._core.copying import for_a_trial
+from ..._core.listening import listening
 from ..call import ScanCall
-from ..capture.explicit import ExplicitStep, Operands
+from ..capture.slots import Snapshot
 from ..errors import NotNativeError
-from ..python_loop import Flattened, owner_of
+from ..graph.gradients import undisturbed
+from ..graph.trial_noise import TrialNoise
+from ..masks import Masks
+from ..python_loop import Flattened, code_of, run_loop
 from ..trees import FlatStep, Tensors, rebuild
-from .flat_scan import Source, flat_scan
+from .flat_scan import Fallback, flat_scan, in_the_loop, loop_step
+from .masked_slots import SlotFinder
+from .planned import Job
+from .settling import Lifted
+from .users_step import UsersStep
 
-_LACKING = private.lacking_for_dynamo()
-if not _LACKING:
-    from ..capture.dynamo import capture
-
-
-def _are_equal(old: Any, new: Any) -> bool:
-    if old is new or type(old) is not type(new):
-        return old is new
-    if isinstance(old, torch.Tensor):
-        return (old.dtype, old.device) == (new.dtype, new.device) and torch.equal(old, new)
-    return bool(old == new)
+_MOST_FIRST_STEPS, _STEPS_BETWEEN_TRIES = 2, 3000
+_rehearsed: set[Any] = set()  # the code of steps that have settled on a copy
 
 
-def _unchanged(fetchers: Sequence[Callable[[Any], Any]], step: Any) -> Callable[[], None]:
-    """Makes a check that the Python values that custom backwards read are still these."""
-    before = [fetch(step) for fetch in fetchers]
+class _Start:
+    """Takes a scan's first steps in Python, one at a time."""
 
-    def check() -> None:
-        for fetch, old in zip(fetchers, before, strict=True):
-            if not _are_equal(old, new := fetch(step)):
-                raise RuntimeError(
-                    f"scan: a custom backward in the step reads a Python value that was {old!r} "
-                    f"in forward and is now {new!r}. Pass it to apply, or change it after backward."
-                )
+    under: Any = contextlib.nullcontext  # makes the context of each
+    is_cut_short = False
 
-    return check
+    def __init__(
+        self, call: ScanCall, step: FlatStep, finder: SlotFinder, states: Tensors, xs: Tensors
+    ) -> None:
+        self._call, self._step, self._finder = call, finder.masked(step), finder
+        self.states, self.xs = states, xs
+        self._outputs: list[Tensors] = []
+
+    def settled(self, problem: NotNativeError, insist: bool) -> Lifted | NotNativeError:
+        # A cache may have been filled for good since the problem was found.
+        needs_a_change = not (problem.writes_its_state or problem.has_settled)
+        while problem.settling and len(self._outputs) < _MOST_FIRST_STEPS:
+            if len(self.xs[0]) < 2:
+                self.is_cut_short = True
+                break
+            snapshot = Snapshot(self._call.step)
+            with self.under():
+                self._take_one()
+            if (slots := snapshot.changed_slots()) is None and needs_a_change:
+                break
+            if self._finder.steps_left:
+                continue
+            rows, masks = self._finder.rows, self._finder.masks
+            lifted = Lifted(self._call, slots or [], rows, self.states, self.xs, masks)
+            try:
+                lifted.settle(insist)
+                return lifted
+            except NotNativeError as raised:
+                problem, needs_a_change = raised.anew(problem.line), True
+        return problem
+
+    def _take_one(self) -> None:
+        first, rest = (-1, slice(-1)) if self._call.reverse else (0, slice(1, None))
+        self.states, ys = self._step(self.states, [x[first] for x in self.xs])
+        self.xs = [x[rest] for x in self.xs]
+        self._outputs.append(ys)
+
+    def with_outputs(self, results: list[Tensor]) -> list[Tensor]:
+        if not self._outputs:
+            return results
+        count, order = len(self.states), slice(None, None, -1 if self._call.reverse else 1)
+        heads = [[y.unsqueeze(0) for y in ys] for ys in self._outputs]
+        columns = zip(*heads, results[count:], strict=True)
+        return [*results[:count], *[torch.cat(parts[order]) for parts in columns]]
 
 
-class UsersStep(Source):
-    def __init__(self, call: ScanCall, steps: int) -> None:
-        self._call, self._steps, self.owner = call, steps, owner_of(call.step)
-        self._y: Any = None
-        self._in_loop: Flattened | None = None
+def rehearsed(
+    call: ScanCall, problem: NotNativeError, states: Tensors, xs: Tensors, masks: Masks
+) -> tuple[Job, str]:
+    """Settles a copy of the step. Returns its job and what was lifted, or raises NotNativeError."""
+    if not problem.settling or (step := for_a_trial(call.step)) is None:
+        raise problem.anew()
+    call, steps = call._replace(step=step), _MOST_FIRST_STEPS + 2
+    xs = [torch.cat([x[:steps]] * steps)[:steps] for x in xs]
+    finder, states = SlotFinder(step, masks, call.reverse), [state.clone() for state in states]
+    start = _Start(call, Flattened(*call[:3]), finder, states, xs)
+    with listening(None), undisturbed():
+        start.under = TrialNoise
+        found = start.settled(problem, insist=True)
+        if isinstance(found, NotNativeError):
+            raise found
+        return found.prepared(call.reverse), found.lifting
 
-    @property
-    def y(self) -> Any:
-        """Something with the structure of the step's output."""
-        return self._in_loop.y if self._in_loop else self._y
 
-    def real_step(self) -> FlatStep | None:
-        return Flattened(*self._call[:3])
+class _Settling(UsersStep):
+    _finder: SlotFinder
 
-    def capture(self, insist: bool) -> tuple[ExplicitStep, Operands]:
-        if _LACKING:
-            raise NotNativeError(f"this torch lacks {_LACKING}")
-        graph, operands, self._y = capture(*self._call[:3], self._steps, insist)
-        if graph.read_in_backward and torch.is_grad_enabled():
-            self.before_backward = _unchanged(graph.read_in_backward, self._call.step)
-        return graph, operands
+    def masked_for_loop(self, step: FlatStep, masks: Masks) -> FlatStep:
+        return self._finder.masked(step)
 
-    def step_for_trial(self) -> FlatStep | None:
-        step = for_a_trial(self._call.step)
-        return None if step is None else Flattened(step, *self._call[1:3])
-
-    def step_for_loop(self, problem: NotNativeError) -> FlatStep:
-        self._in_loop = Flattened(*self._call[:3])
-        return self._in_loop
+    def instead(self, fallback: Fallback) -> list[Tensor]:
+        problem, states, xs, masks, _, reverse, strict = fallback
+        self._finder = SlotFinder(self.call.step, masks, reverse)
+        if (history := problem.settling) is None:
+            return in_the_loop(self, fallback)
+        if history.futile and history.steps_until_next_try > 0 and not strict:
+            history.steps_until_next_try -= len(xs[0])
+            return in_the_loop(self, fallback._replace(problem=history.futile))
+        if strict and (code := code_of(self.call.step)) not in _rehearsed:
+            try:  # A refusal must leave the user's modules as they were.
+                job = rehearsed(self.call, problem, states, xs, masks)[0]
+            except NotNativeError as raised:
+                return in_the_loop(self, fallback._replace(problem=raised.anew()))
+            if obstacle := job.planned.plan.obstacle:
+                return in_the_loop(self, fallback._replace(problem=obstacle.anew()))
+            _rehearsed.add(code)
+        step = loop_step(self, fallback)
+        start = _Start(self.call, step, self._finder, states, xs)
+        found = start.settled(problem, strict)
+        if isinstance(found, Lifted):
+            history.has_worked, history.futile = True, None
+            try:
+                return start.with_outputs(found.run(reverse, strict))
+            except NotNativeError as raised:
+                found = raised.anew()
+        elif start.is_cut_short:  # Nothing is left that a plan could save.
+            return start.with_outputs(
+                run_loop(self._finder.masked(step), start.states, start.xs, reverse, masks)
+            )
+        elif found.settling:
+            history.has_worked, history.futile = False, found
+            history.steps_until_next_try = _STEPS_BETWEEN_TRIES
+        rest = fallback._replace(problem=found, states=start.states, xs=start.xs)
+        return start.with_outputs(in_the_loop(self, rest, step))
 
 
 def _eager_scan(call: ScanCall, states: Tensors, xs: Tensors) -> Any:
-    source = UsersStep(call, xs[0].shape[0])
+    source = _Settling(call, xs[0].shape[0])
     results = flat_scan(source, states, xs, *call[3:])
     return results[: len(states)], rebuild(source.y, iter(results[len(states) :]))
 

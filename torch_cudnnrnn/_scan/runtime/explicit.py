@@ -9,7 +9,7 @@ from ..._core import private
 from ..._core.listening import is_listening, listening, note
 from ..capture.explicit import ExplicitStep, Operands
 from ..errors import KernelError, NotNativeError
-from ..masks import Masks, with_masks
+from ..masks import masks_for, with_masks
 from ..trees import Tensors
 from .description import describe_plan
 from .flat_scan import Source, flat_scan, prepare
@@ -53,7 +53,7 @@ def in_single_launches(requests: Sequence[Request]) -> Sequence[list[Tensor]] | 
     try:
         with listening(None):
             prepared = [*map(_prepared, requests)]
-        inner = [loop.inner for job, _ in prepared for loop in job.planned.plan.loops]
+        inner = [loop for job, _ in prepared for loop in job.planned.plan.inners]
         if any(loop.launches or not loop.sources for loop in inner):
             return None
         results = run_pair(*prepared) if len(prepared) == 2 else [run_planned(*prepared[0])]
@@ -70,6 +70,6 @@ def in_single_launches(requests: Sequence[Request]) -> Sequence[list[Tensor]] | 
 
 def _prepared(request: Request) -> Prepared:
     step, operands, states, xs, lengths, resets, reverse = request
-    masks = Masks(lengths is not None, resets is not None)
-    xs = with_masks(states, xs, lengths, resets, reverse)
+    masks = masks_for(states, lengths, resets)
+    xs = with_masks(states, xs, lengths, resets, reverse, masks)
     return prepare(_Ours(step, operands), states, xs, masks, reverse, False)

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..._core import private
 from ..call import ScanCall
-from ..masks import Masks, masked, with_masks
+from ..masks import masked, masks_for, with_masks
 from ..python_loop import call_step, python_scan
 from ..trees import Tensors, leaves, rebuild
 
@@ -48,9 +48,10 @@ def _all_restored(carried: Tensors, dtypes: list[torch.dtype]) -> list[Tensor]:
 
 def exported_scan(call: ScanCall) -> Any:
     """Returns the leaves of the final state, and the outputs."""
-    step, init, xs, lengths, resets, reverse, _ = call
-    states, masks = leaves("init", init), Masks(lengths is not None, resets is not None)
-    inputs = with_masks(states, leaves("xs", xs), lengths, resets, reverse)
+    step, init, xs, lengths, resets, reverse, _, until = call
+    states = leaves("init", init)
+    masks = masks_for(states, lengths, resets, until)
+    inputs = with_masks(states, leaves("xs", xs), lengths, resets, reverse, masks)
     if not states:
         return python_scan(call)
 

@@ -29,7 +29,7 @@ class Job(NamedTuple):
     planned: Planned
     setting: Setting
     reverse: bool
-    before_backward: Callable[[], None] | None
+    before_backward: Sequence[Callable[[], None]]
     passed_over: NotNativeError | None  # why a better target did not take it
 
 
@@ -98,8 +98,8 @@ def gradients(
     if not grads:
         return {}
     (plan, sizes), setting, reverse, before_backward, _ = job
-    if before_backward:
-        before_backward()
+    for check in before_backward:
+        check()
     check_not_freed(inputs)
     if not torch.is_grad_enabled() and _are_plain([*grads.values()]):
         try:

@@ -1,14 +1,20 @@
 """Says when someone else must see a step's operations, and watches a real step where we may."""
 
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..._core import private
 from ..._core.listening import listening
+from ..capture.explicit import ExplicitStep, Operands
 from ..errors import NotNativeError
 from ..graph.trial_noise import TrialNoise
 from ..masks import Masks, masked
-from ..observe.batch import following_the_batch
+from ..observe.batch import following_the_batch, with_batch_found
 from ..observe.obstacles import Obstacles
 from ..plan.setting import Setting
 from ..python_loop import run_loop, starting_from
@@ -32,9 +38,46 @@ def watcher_of(tensors: Tensors) -> str:
 
 
 def _following(step: FlatStep, states: Tensors, masks: Masks) -> FlatStep:
-    if not any(masks) or not states or private.lacking_for_plans() or watcher_of(states):
+    if not masks.are_used or not states or private.lacking_for_plans() or watcher_of(states):
         return step
-    return following_the_batch(step, len(states[0]), "lengths" if masks.padded else "resets")
+    return following_the_batch(step, masks)
+
+
+_followed: "weakref.WeakKeyDictionary[ExplicitStep, dict[Any, Masks]]" = weakref.WeakKeyDictionary()
+
+
+def with_batch_followed(
+    masks: Masks,
+    capture: Callable[[bool], tuple[ExplicitStep, Operands]],
+    step_for_trial: Callable[[], FlatStep | None],
+    states: Tensors,
+    xs: Tensors,
+    lengths: Tensor | None,
+    resets: Tensor | None,
+) -> Masks:
+    """Where several dimensions of a state are as long as the batch, one step shows which it is."""
+    batch = (resets if lengths is None else lengths).shape[-1]  # type: ignore[union-attr]
+    unsure = [state for state in states if state.shape.count(batch) > 1]
+    if batch < 2 or not unsure or private.lacking_for_plans() or watcher_of([*states, *xs]):
+        return masks
+
+    def follow(step: FlatStep | None) -> Masks:
+        if step is None or is_captured(xs[0]):
+            return masks
+        with contextlib.suppress(Exception), torch.no_grad(), listening(None), TrialNoise():
+            given = [state.clone() for state in states], [x[0].clone() for x in xs]
+            return with_batch_found(step, masks, batch, *given)
+        return masks
+
+    try:
+        step, operands = capture(False)
+    except NotNativeError:
+        # Copying the step at each call would cost too much for as many units as sequences.
+        return follow(step_for_trial()) if any(state.dim() > 2 for state in unsure) else masks
+    known, key = _followed.setdefault(step, {}), (masks, *[state.shape for state in states])
+    if key not in known:
+        known[key] = follow(step.bind(*operands))
+    return known[key]
 
 
 def confirm_batch(setting: Setting, inputs: Tensors) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._core.private import has_vmap_rule
+from ..errors import NotNativeError
 from ..graph.loop import Loop, needed_from
 from ..graph.nodes import Node, launches
 from ..graph.operators import is_impure
@@ -39,7 +40,7 @@ def _serves_many_steps(node: Node) -> bool:
     return (
         node.row.many_steps
         and not any(node.args[i].varying for i in node.row.fixed_for_many_steps)
-        and has_vmap_rule(node.op)
+        and (has_vmap_rule(node.op) or (node.row.takes_streams and _takes_streams(node)))
         and (promotes_alike_for_many_steps(node) or dtype_of_operands(node) is not None)
     )
 
@@ -181,6 +182,12 @@ class TorchLoop:
     block_bytes: ClassVar[int] = 256 << 20  # a block launches every kernel off the cycle again
     schedule = ""
     sources: tuple[str, ...] = ()
+    obstacle = None
+    in_torch: Collection[Node] = ()
+
+    @classmethod
+    def step_by_step(cls, loop: Loop, axes: Mapping[Node, Any], why: NotNativeError) -> Any:
+        return cls(loop, axes)
 
     def __init__(self, loop: Loop, axes: Mapping[Node, Any]) -> None:
         self.nodes = [node for node in loop.nodes if node.source in loop.cycle]

@@ -3,19 +3,24 @@
 import functools
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ..graph.loop import Loop
 from ..graph.nodes import Node, flattened, map_nodes
-from ..graph.operators import Operands
+from ..graph.operators import Operands, Rule
 from ..program.builder import Builder
 from ..program.contractions import Total
-from ..program.dtypes import DTYPES, HALVES, INTEGERS, computed_in
+from ..program.dtypes import DTYPES, HALVES, INTEGERS, PAIRS, computed_in
 from ..program.instructions import MOST_RANK, Program, scheduled
-from ..program.values import MIXES_ROWS, Axis, UnsupportedError, Value
-from ..program.views import Buffer, Role
+from ..program.movements import stack
+from ..program.pairs import Pair, as_pair
+from ..program.values import MIXES_ROWS, Axis, QuickerInTorchError, UnsupportedError, Value
+from ..program.views import Buffer, Role, Shape, View
 from ..sizes import Size
+from .complex_lowering import has_complex, lower_complex, part_of
 
 _signature = functools.cache(inspect.signature)
 
@@ -49,9 +54,14 @@ def _stored(number: Any, dtype: torch.dtype) -> Any:
 
 
 class Lowering:
-    def __init__(self, batch: int, device: torch.device, axes: Mapping[Node, Axis | None]) -> None:
+    def __init__(self, loop: Loop, axes: Mapping[Node, Axis | None], is_interpreted: bool) -> None:
         """`axes` says where forward had the batch of the streams that backward reads."""
-        self._builder, self._device, self._axes = Builder(batch), device, axes
+        self._builder, self._device, self._axes = (
+            Builder(loop.batch, is_interpreted),
+            loop.device,
+            axes,
+        )
+        self._dims = loop.dims
         self._states: dict[Buffer, Buffer] = {}
         self.values: dict[Node, Any] = {}
 
@@ -61,18 +71,25 @@ class Lowering:
     def _check_tensor(self, node: Node) -> None:
         if node.shape is None:
             return
-        if node.dtype not in DTYPES or not (node.device == self._device or node.is_host_number):
+        is_pair = node.dtype in PAIRS and self._builder.is_interpreted
+        is_there = node.device == self._device or node.is_host_number
+        if not (node.dtype in DTYPES or is_pair) or not is_there:
             raise UnsupportedError(f"is not native for {node.dtype} on {node.device}")
-        if 0 in node.shape or len(node.shape) > MOST_RANK:
+        if 0 in node.shape or len(node.shape) + is_pair > MOST_RANK:
             raise UnsupportedError(f"is not native for the shape {list(node.shape)}")
 
     def add_state(self, node: Node) -> None:
         self._check_tensor(node)
-        axis = None if self._builder.batch == 1 else Axis(0)
-        buffer = Buffer(Role.STATE, node.shape[1:], node.dtype, node)
-        self._states[buffer] = Buffer(Role.NEXT_STATE, buffer.shape, node.dtype)
-        view = buffer.whole().expand((1, *buffer.shape))
-        self.values[node] = Value(self._builder, view, computed_in(node.dtype), node.shape, axis)
+        dim = self._dims.get(node, 0)
+        axis = None if dim is None or self._builder.batch == 1 else Axis(dim)
+        shape = node.shape if dim is None else node.shape[:dim] + node.shape[dim + 1 :]
+        buffer = _buffer(Role.STATE, shape, node)
+        self._states[buffer] = Buffer(Role.NEXT_STATE, buffer.shape, buffer.dtype)
+        own, parts = self._builder.row_shape(node.shape, axis), []
+        for view in _planes(buffer):
+            view = view.reshape(own)  # type: ignore[assignment]
+            parts.append(Value(self._builder, view, computed_in(buffer.dtype), node.shape, axis))
+        self.values[node] = Pair(*parts) if node.dtype.is_complex else parts[0]
 
     def value_of(self, node: Node) -> Any:
         """What was not computed here comes from torch."""
@@ -80,24 +97,32 @@ class Lowering:
             self.values[node] = self._from_outside(node)
         return self.values[node]
 
-    def _from_outside(self, node: Node) -> Value | None:
+    def _from_outside(self, node: Node) -> Value | Pair | None:
         if node.shape is None:
             raise UnsupportedError("is one of torch's results")
         if 0 in node.shape:
             return None
         self._check_tensor(node)
         if node.name == "full":
-            number = _stored(node.args[1], node.dtype)
-            return self._builder.constant(number, node.dtype).expand(node.shape)
-        if not node.varying and node.row.view and node.row.lower:
+            number, real = _stored(node.args[1], node.dtype), PAIRS.get(node.dtype, node.dtype)
+            found = as_pair(number).map(
+                lambda n: self._builder.constant(n, real).expand(node.shape)
+            )
+            return found if node.dtype.is_complex else found.real
+        if not node.varying and node.row.view and node.row.lower and not has_complex(node):
             try:
                 return node.row.lower(self.value_of(node.args[0]), *node.args[1:], **node.kwargs)
             except UnsupportedError:
                 pass
-        buffer = Buffer(Role.STREAM if node.varying else Role.FIXED, node.shape, node.dtype, node)
-        batch = self._builder.batch
-        guess = Axis(0) if node.varying and batch != 1 and node.shape[:1] == (batch,) else None
-        return self._builder.outside(buffer, self._axes.get(node) or guess)
+        batch, sizes = self._builder.batch, node.shape if self._dims else node.shape[:1]
+        guess = Axis(sizes.index(batch)) if node.varying and batch != 1 and batch in sizes else None
+        buffer = _buffer(Role.STREAM if node.varying else Role.FIXED, node.shape, node)
+        parts = self._outside(buffer, self._axes.get(node) or guess)
+        return Pair(*parts) if node.dtype.is_complex else parts[0]
+
+    def _outside(self, buffer: Buffer, guess: Axis | None = None) -> list[Value]:
+        whole = self._builder.outside(buffer, guess)
+        return [replace(whole, view=view, shape=view.shape) for view in _planes(buffer)]
 
     def compute(self, node: Node) -> None:
         """If it raises UnsupportedError, it leaves no instruction that anything needs."""
@@ -115,6 +140,19 @@ class Lowering:
             raise UnsupportedError("is not a native operation")
         if node.name != "cat" and any(0 in (used.shape or ()) for used in node.inputs):
             raise UnsupportedError("is not native for an empty tensor")
+        if has_complex(node):
+            result = lower_complex(node, self.value_of)
+        else:
+            result = part_of(node, self.value_of) or self._by_rule(node, rule)
+        for value in flattened(result):
+            if value.axis is None and self._builder.batch != 1:
+                raise UnsupportedError("is the same for every sequence")
+        if node.shape is not None:
+            assert result.shape == node.shape, f"{node} was given the shape {result.shape}"
+            result = result.to(node.dtype)
+        self.values[node] = result
+
+    def _by_rule(self, node: Node, rule: Rule) -> Any:
         args = [
             map_nodes(arg, self.value_of) if i in node.row.conditions else self._operand(arg, node)
             for i, arg in enumerate(node.args)
@@ -124,14 +162,7 @@ class Lowering:
             _signature(rule).bind(*args, **kwargs)
         except TypeError:
             raise UnsupportedError("is not native with these arguments") from None
-        result = rule(*(self._builder.aligned(*args) if node.row.broadcasts else args), **kwargs)
-        for value in flattened(result):
-            if value.axis is None and self._builder.batch != 1:
-                raise UnsupportedError("is the same for every sequence")
-        if node.shape is not None:
-            assert result.shape == node.shape, f"{node} was given the shape {result.shape}"
-            result = result.to(node.dtype)
-        self.values[node] = result
+        return rule(*(self._builder.aligned(*args) if node.row.broadcasts else args), **kwargs)
 
     def _operand(self, given: Any, node: Node) -> Any:
         """An argument of the node, in the dtype that torch brings it to."""
@@ -165,19 +196,46 @@ class Lowering:
         kind = node.kwargs["kind"]
         if kind not in ("sum", "product") or any(0 in used.shape for used in node.inputs):
             raise UnsupportedError("is not a native operation")
+        if node.dtype.is_complex:
+            return self._add_complex_total(node)
         total = Total(self._builder, node.shape, node.dtype, node)
         for term in node.args:
             (total.add_sum if kind == "sum" else total.add_product)(*map_nodes(term, self.value_of))
 
+    def _add_complex_total(self, node: Node) -> None:
+        if node.kwargs["kind"] != "sum":
+            raise QuickerInTorchError
+        total = Total(self._builder, (2, *node.shape), PAIRS[node.dtype], node)
+        for term, dims in node.args:
+            total.add_sum(stack(self.value_of(term).parts), [dim + 1 for dim in dims])
+
     def write_state(self, old: Node, new: Node) -> None:
-        state = self.values[old]
-        value = self.value_of(new).split(state.axis)
-        if value.axis != state.axis:
-            raise UnsupportedError(MIXES_ROWS)
-        self._builder.write(state.view._replace(buffer=self._states[state.view.buffer]), value)
+        for state, value in zip(_parts(self.values[old]), _parts(self.value_of(new)), strict=True):
+            value = value.split(state.axis)
+            if value.axis != state.axis:
+                raise UnsupportedError(MIXES_ROWS)
+            self._builder.write(state.view._replace(buffer=self._states[state.view.buffer]), value)
 
     def write_stream(self, node: Node, role: Role) -> None:
-        value = self.value_of(node)
-        value = value.split(value.axis)
-        target = self._builder.outside(Buffer(role, node.shape, node.dtype, node))
-        self._builder.write(target.split(value.axis).view, value)
+        targets = self._outside(_buffer(role, node.shape, node))
+        for target, value in zip(targets, _parts(self.value_of(node)), strict=True):
+            value = value.split(value.axis)
+            self._builder.write(target.split(value.axis).view, value)
+
+
+def _buffer(role: Role, shape: Shape, node: Node) -> Buffer:
+    """A complex tensor's parts lie in two planes, so that vectors can run along each."""
+    if node.dtype.is_complex:
+        return Buffer(role, (2, *shape), PAIRS[node.dtype], node)
+    return Buffer(role, shape, node.dtype, node)
+
+
+def _planes(buffer: Buffer) -> list[View]:
+    whole = buffer.whole()
+    if not buffer.owner.dtype.is_complex:
+        return [whole]
+    return [View(buffer, i * whole.strides[0], whole.shape[1:], whole.strides[1:]) for i in (0, 1)]
+
+
+def _parts(value: Value | Pair) -> list[Value]:
+    return value.parts if isinstance(value, Pair) else [value]

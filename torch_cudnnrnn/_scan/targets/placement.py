@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from ..errors import NotNativeError
 from ..graph.loop import Loop, needed_from
 from ..graph.nodes import Node, ancestors
-from ..program.values import Axis, UnsupportedError
+from ..program.values import Axis, QuickerInTorchError, UnsupportedError
 from ..program.views import Role
 from ..sizes import typical
 from .lowering import Lowering
@@ -15,7 +15,11 @@ class Placement:
     """The program, the `nodes` that it computes, and where it has the batch of each."""
 
     def __init__(
-        self, loop: Loop, axes: Mapping[Node, Axis | None], is_for_torch: Callable[[Node], bool]
+        self,
+        loop: Loop,
+        axes: Mapping[Node, Axis | None],
+        is_for_torch: Callable[[Node], bool],
+        is_interpreted: bool,
     ) -> None:
         """`is_for_torch` is asked about each node off the cycle."""
         self._loop, self._is_for_torch, self._in_torch = loop, is_for_torch, set[Node]()
@@ -23,7 +27,7 @@ class Placement:
         # Whenever torch has been given more, what depends on that must be lowered again.
         while left_out != len(self._in_torch):
             left_out = len(self._in_torch)
-            lowering = Lowering(loop.batch, loop.device, axes)
+            lowering = Lowering(loop, axes, is_interpreted)
             self._lower(lowering)
         self.program = lowering.program()
         self.axes = {n: getattr(value, "axis", None) for n, value in lowering.values.items()}
@@ -41,13 +45,14 @@ class Placement:
                 later.add(node)
                 continue
             try:
-                if node not in loop.cycle and self._is_for_torch(node):
-                    raise UnsupportedError("is quicker in torch")
+                is_quicker = node.row.off_cycle_in_torch or self._is_for_torch(node)
+                if node not in loop.cycle and is_quicker:
+                    raise QuickerInTorchError
                 lowering.compute(node)
                 self.nodes.append(node)
             except UnsupportedError as problem:
                 if node in loop.cycle:
-                    return self._refuse(node, f"{node.name} {problem}")
+                    return self._refuse(node, node.name, problem)
                 if node in loop.stateful or node.op == "total":
                     later.add(node)
                 else:
@@ -81,13 +86,14 @@ class Placement:
         )
         return len(self._in_torch) > before
 
-    def _refuse(self, node: Node, reason: str) -> None:
+    def _refuse(self, node: Node, subject: str, problem: UnsupportedError) -> None:
         # An input may have been split where we guessed its batch to be. From torch it comes whole.
         if not self._leave_to_torch([node]):
-            raise NotNativeError(f"on the state's cycle, {reason}", node.line)
+            reason = f"on the state's cycle, {subject} {problem}"
+            raise NotNativeError(reason, node.line, quiet=isinstance(problem, QuickerInTorchError))
 
     def _must(self, node: Node, subject: str, action: Callable[..., None], *nodes: Node) -> None:
         try:
             action(*nodes)
         except UnsupportedError as problem:
-            self._refuse(node, f"{subject} {problem}")
+            self._refuse(node, subject, problem)

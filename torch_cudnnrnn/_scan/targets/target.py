@@ -1,10 +1,11 @@
 """What a plan asks of a target: to run the part of a loop that goes step by step."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
+from ..errors import NotNativeError
 from ..graph.loop import Loop
 from ..graph.nodes import Node
 from ..sizes import Sizes
@@ -26,8 +27,20 @@ class InnerLoop(Protocol):
     outputs: list[Node]  # each is written to a new tensor
     axes: Mapping[Node, Any]  # where it has found the batch
 
+    @property
+    def in_torch(self) -> Collection[Node]:
+        """Those of the cycle that torch runs between native parts."""
+
+    @property
+    def obstacle(self) -> NotNativeError | None:
+        """Why it must, which `strict` refuses."""
+
     def __init__(self, loop: Loop, axes: Mapping[Node, Any]) -> None:
         """`axes` are forward's, for a backward loop. It may raise NotNativeError."""
+
+    @classmethod
+    def step_by_step(cls, loop: Loop, axes: Mapping[Node, Any], why: NotNativeError) -> "InnerLoop":
+        """Takes a cycle that is no single program. `why` is quiet if torch is only the quicker."""
 
     def run(
         self, values: Values, states: dict[Node, Tensor], steps: int, reverse: bool, sizes: Sizes

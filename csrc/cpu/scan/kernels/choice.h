@@ -30,7 +30,9 @@ NestKernel<T> choose_kernel(int operation, scan::Nest& nest) {
   integers::function_kernel<T, integers::name, inputs, bits>,
 #define RNN_INTEGER_FOLD_ENTRY(name, inputs) integers::fold_kernel<T, integers::name, inputs>,
   static constexpr NestKernel<T> kIntegerKernels[] = {
-      RNN_INTEGER_FUNCTIONS(RNN_INTEGER_FUNCTION_ENTRY) RNN_INTEGER_FOLDS(RNN_INTEGER_FOLD_ENTRY)};
+      RNN_INTEGER_FUNCTIONS(RNN_INTEGER_FUNCTION_ENTRY) RNN_INTEGER_FOLDS(RNN_INTEGER_FOLD_ENTRY)
+          integers::pick_kernel<T, false>,
+      integers::pick_kernel<T, true>};
 #undef RNN_INTEGER_FUNCTION_ENTRY
 #undef RNN_INTEGER_FOLD_ENTRY
 #undef RNN_FUNCTION_ENTRY

@@ -101,5 +101,30 @@ void fold_kernel(const scan::Nest& nest, T* const* data, bool resumes) {
   }
 }
 
+// The program checks its indices. Here they only must stay inside the line.
+template <class T, bool kInteger>
+void pick_kernel(const scan::Nest& nest, T* const* data, bool) {
+  const scan::Loop outer = nest.outer, inner = nest.inner, line = nest.depth;
+  const auto offset_of = [&](const T* place) RNN_INLINE_LAMBDA {
+    const Int index = read<true>(place);
+    return std::clamp<Int>(index < 0 ? index + line.size : index, 0, line.size - 1) *
+           line.strides[1];
+  };
+  const bool copies_runs =
+      !kInteger && !inner.strides[2] && inner.strides[0] == 1 && inner.strides[1] == 1;
+  for (int64_t turn = 0; turn < outer.size; ++turn) {
+    T* to = data[0] + turn * outer.strides[0];
+    const T *from = data[1] + turn * outer.strides[1], *index = data[2] + turn * outer.strides[2];
+    if (copies_runs) {
+      __builtin_memmove(to, from + offset_of(index), inner.size * sizeof(T));
+      continue;
+    }
+    for (int64_t i = 0; i < inner.size; ++i) {
+      const T* source = from + i * inner.strides[1] + offset_of(index + i * inner.strides[2]);
+      write<kInteger>(to + i * inner.strides[0], read<kInteger>(source));
+    }
+  }
+}
+
 }  // namespace integers
 }  // namespace cudnnrnn::cpu::RNN_TARGET

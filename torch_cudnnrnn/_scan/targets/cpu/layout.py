@@ -60,6 +60,11 @@ def _costs_less_across(instructions: Sequence[Instruction], rows: int, batch: in
     for instruction in instructions:
         shape = instruction.result.shape
         elements = math.prod(shape)
+        if instruction.operation.endswith("pick"):
+            # Across rows, all of its lines would be gathered for one element of each.
+            if typical(instruction.inputs[0].row_stride) > _MOST_WEIGHTS:
+                return False
+            continue
         if instruction.operation in _PRODUCTS:
             if shape[1] * shape[2] > _MOST_WEIGHTS:
                 return False

@@ -19,7 +19,7 @@ _ROUNDING = {
     torch.bfloat16: "to_bfloat16",
 }
 # Their result is one of their operands, or a truth value, so it needs no rounding.
-_EXACT = COMPARISONS | {"copy", "neg", "abs", "where", "maximum", "minimum", "amax", "amin"}
+_EXACT = COMPARISONS | {"copy", "neg", "abs", "where", "maximum", "minimum", "amax", "amin", "pick"}
 
 
 def real_type(program: Program) -> torch.dtype:

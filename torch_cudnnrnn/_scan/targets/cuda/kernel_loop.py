@@ -1,6 +1,6 @@
 """The target of a GPU whose kernels are turned on: it takes the first schedule that fits."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from ...errors import NotNativeError
@@ -14,13 +14,17 @@ from .stepwise import Stepwise
 class KernelLoop:
     runs_programs: ClassVar[bool] = True
     block_bytes: ClassVar[int] = TorchLoop.block_bytes
+    obstacle = None  # On a GPU no schedule is far behind for want of an operation.
+    in_torch: Collection[Node] = ()
 
-    def __init__(self, loop: Loop, axes: Mapping[Node, Any]) -> None:
-        chosen: OneLaunch | Stepwise
-        try:
-            chosen = OneLaunch(loop, axes)
-        except NotNativeError as problem:
-            chosen = Stepwise(loop, axes, problem)
+    @classmethod
+    def step_by_step(cls, loop: Loop, axes: Mapping[Node, Any], why: NotNativeError) -> Any:
+        return cls(loop, axes, why)
+
+    def __init__(
+        self, loop: Loop, axes: Mapping[Node, Any], why: NotNativeError | None = None
+    ) -> None:
+        chosen = OneLaunch(loop, axes) if why is None else Stepwise(loop, axes, why)
         self.nodes, self.inputs, self.outputs = chosen.nodes, chosen.inputs, chosen.outputs
         self.axes: Mapping[Node, Any] = chosen.axes
         self.launches, self.run = chosen.launches, chosen.run

@@ -41,13 +41,13 @@ class OneLaunch:
         """Raises NotNativeError if the cycle is not native, or is too large for this to pay."""
         widest = max((row_width(node, loop.batch) for node in loop.cycle), default=0)
         if widest > WIDEST:
-            raise NotNativeError("its rows are wide")
+            raise NotNativeError("its rows are wide", quiet=True)
 
         def is_for_torch(node: Node) -> bool:
             is_product = node.name in PRODUCTS or node.kwargs.get("kind") == "product"
             return is_product or row_width(node, loop.batch) > max(widest, _WIDEST_OFF_CYCLE)
 
-        placement = Placement(loop, axes, is_for_torch)
+        placement = Placement(loop, axes, is_for_torch, is_interpreted=False)
         self.nodes, self.program, self.axes = placement.nodes, placement.program, placement.axes
         self._kernel = kernel = Kernel(self.program, loop.device, loops=True)
         _check_cost(kernel.layout, kernel.limits)
@@ -89,14 +89,14 @@ class OneLaunch:
 
 def _check_cost(layout: Layout, limits: Limits) -> None:
     if layout.work > _MOST_WORK:
-        raise NotNativeError("its rows take much work")
+        raise NotNativeError("its rows take much work", quiet=True)
     if layout.streamed_bytes:
         # Each row reads these weights anew, where cuBLAS would read them once for the batch.
         turns = _MOST_STREAMED_BYTES // layout.streamed_bytes
         if 2 * layout.packed_bytes > limits.l2_bytes or not turns:
-            raise NotNativeError("its weights are large")
+            raise NotNativeError("its weights are large", quiet=True)
         if layout.batch > turns * limits.multiprocessors:
-            raise NotNativeError("its weights are large for so many sequences")
+            raise NotNativeError("its weights are large for so many sequences", quiet=True)
 
 
 def _where_weights_lie(layout: Layout) -> str:
