@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+import torch_cudnnrnn as cr
+
 WINDOW, BATCH = 64, 16
 # UTF-32's first, since one of its marks begins like one of UTF-16's.
 _MARKS = {
@@ -70,10 +72,11 @@ def train(name: str, model: nn.Module, text: Tensor, steps: int) -> None:
 
 @torch.inference_mode()
 def generate(model: nn.Module, prompt: Tensor, alphabet: list[str], length: int = 300) -> str:
-    written, given = prompt.tolist(), prompt
-    state: Any = None
-    for _ in range(length):
-        logits, state = model(given[:, None], state)
-        given = torch.multinomial((logits[-1, 0] / 0.7).softmax(0), 1)
-        written.append(int(given))
-    return "".join(alphabet[i] for i in written)
+    def step(carried: Any, _: None) -> Any:
+        logits, state = carried
+        character = torch.multinomial((logits[-1] / 0.7).softmax(1), 1)
+        return model(character, state), character
+
+    logits, state = model(prompt[:, None], None)
+    written = cr.scan(step, (logits[-1:], state), length=length)[1]
+    return "".join(alphabet[i] for i in [*prompt.tolist(), *written.flatten().tolist()])

@@ -110,8 +110,13 @@ def _report_looping(threads: int, rounds: int) -> None:
         case = case._replace(step=looping(case.step))
         for mode in MODES:
             runs = runner(cr.scan, case, mode), runner(loop, case, mode)
-            ours, theirs = _times(mode, *runs, threads, rounds)
-            ratios.append(theirs / ours)
+            contenders = {
+                "ours": [Contender(runs[0], threads)],
+                "own": [Contender(runs[1], threads)],
+            }
+            with grad_mode(mode):
+                seconds = time_in_turn(contenders, 3 * rounds)
+            ratios.append(seconds["own"] / seconds["ours"])
         row(name, *(f"{ratio:.2f}x" for ratio in ratios[-2:]))
     print(f"\nIn the loop: {summary(ratios)}.")
 

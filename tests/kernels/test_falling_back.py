@@ -8,7 +8,7 @@ import emulator
 import pytest
 import torch
 from bench.recurrences import reset_before_gru
-from scan_oracle import check, learn
+from scan_oracle import check
 
 import torch_cudnnrnn as cr
 from torch_cudnnrnn._scan import gpu_switch
@@ -73,15 +73,14 @@ def test_without_the_bindings(monkeypatch):
     assert "install cuda-bindings" in warning
 
 
-def test_a_step_that_no_program_can_hold_takes_torchs_operations_quietly():
-    case = (
-        (lambda s, x: ((s[0] * s[1] + x, s[1] + 1), s[0])),
-        (learn(3, 2), learn(2)),
-        learn(4, 3, 2),
-    )
+def test_a_step_that_no_kernel_can_hold_takes_torchs_operations_quietly():
+    def step(states, x):
+        return [state * x for state in (*states[1:], states[0])], x
+
+    case = step, [*torch.randn(260, 2, 1)], torch.randn(2, 2, 1)
     with emulator.as_gpu(Faulty(), emulator.AS_ON_A_GPU):
         assert not warnings_of(case)
-        assert "Not in generated kernels: its states do not all" in cr.explain(*case)
+        assert "Not in generated kernels: it has more tensors" in cr.explain(*case)
 
 
 def test_kernels_are_off_unless_asked_for(monkeypatch):

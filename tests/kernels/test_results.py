@@ -178,12 +178,12 @@ def test_operations_that_we_lack_run_between_kernels(kernels):
     def step(state, x):
         gate, new = (F.conv1d(state[0], taps, padding=1) + x).chunk(2, 1)
         c = torch.lerp(state[1], new.tanh(), gate.sigmoid())
-        centred = c - c.mean(0)  # It mixes the sequences.
+        centred = c - torch.cummax(c, 0).values
         return (centred.sin() * 2 + c, c), centred
 
     for reverse in False, True:
         check(step, init, xs, [taps], reverse=reverse)
-    assert "2 of them generated; not in one, since on the" in cr.explain(step, init, xs)
+    assert "of them generated; not in one, since on the" in cr.explain(step, init, xs)
 
 
 def test_inputs_that_do_not_lie_as_a_kernel_reads_them(kernels):

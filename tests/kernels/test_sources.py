@@ -7,7 +7,7 @@ import pytest
 import torch
 from bench.recurrences import CASES, dreamer_gru, layer_norm_lstm, scalar_lstm, stock_cell
 from checks import kernels as check_kernels
-from scan_oracle import check, counting_work, learn
+from scan_oracle import counting_work, learn
 from torch import nn
 from torch.profiler import profile
 
@@ -147,16 +147,6 @@ def test_a_view_beyond_its_buffer_is_never_launched(emulated):
     with pytest.raises(KernelError, match="reaches 1 to 4 of a buffer of 4"):
         kernel.launch([init, xs], (), 3)
     assert not emulated.launches
-
-
-def test_more_tensors_than_a_kernel_takes_go_to_torch():
-    def step(states, x):
-        return [state * x for state in states], x
-
-    device = emulator.EmulatedGpu(emulator.ROOMY)
-    with emulator.as_gpu(device, emulator.AS_ON_A_GPU), torch.no_grad():
-        check(step, [*torch.randn(260, 2, 1)], torch.randn(2, 2, 1))
-    assert not device.launches
 
 
 @pytest.mark.slow

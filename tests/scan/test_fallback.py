@@ -83,6 +83,15 @@ def test_side_effects_happen_once_a_step():
     assert len(SEEN) == len(xs)
 
 
+@pytest.mark.filterwarnings("ignore:scan runs this step")
+def test_watching_the_first_step_changes_no_complex_result():
+    def step(h, x):
+        return h, torch.linalg.lstsq(x, h, driver="gelss").residuals
+
+    init, xs = (torch.randn(*shape, dtype=torch.complex128) for shape in ((4, 2), (3, 4, 3)))
+    check(step, init, xs, strict=False)
+
+
 def test_pythons_random_is_drawn_at_every_step():
     with pytest.warns(UserWarning, match="random"):
         _, ys = cr.scan(lambda h, x: (h, x + random.random()), torch.zeros(1), torch.zeros(9, 1))

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from bench.library_recurrences import selective_scan
 from cases import assert_same
 from scan_oracle import check, learn, loop
 from torch import distributions, nn
@@ -100,6 +101,31 @@ WINDOWS = {
 def test_windows(name):
     module = WINDOWS[name][0]()
     on_the_cycle(module, WINDOWS[name][1], *getattr(module, "parameters", list)())
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_convolutions_before_between_and_on_cycles(channels, dtype):
+    first, gates = nn.Conv2d(channels, 4, 3).to(dtype), nn.Conv2d(4 + 5, 10, 3, padding=1).to(dtype)
+
+    def step(state, frame):
+        u = 0.9 * state[0] + F.max_pool2d(first(frame), 2)
+        a, b = gates(torch.cat([F.avg_pool2d(u.tanh(), 2, 1), state[1]], 1)).chunk(2, 1)
+        return (u, a.sigmoid() * b.tanh()), F.max_pool2d(a, 2)
+
+    init = learn(B, 4, 4, 5).to(dtype), learn(B, 5, 3, 4).to(dtype)
+    weights = [*first.parameters(), *gates.parameters()]
+    xs, tolerance = learn(T, B, channels, 10, 12).to(dtype), 1e-9 if dtype.itemsize > 4 else 1e-4
+    check(step, init, xs, weights, tolerance)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("inputs_learn", [False, True])
+def test_a_large_state_is_cut_into_rows_of_its_own(batch, inputs_learn):
+    step, init, xs, weights = selective_scan(T, batch, 16, 1030)
+    xs = [x.requires_grad_(inputs_learn) for x in xs]
+    check(step, init, xs, weights)
+    check(step, init, xs, weights, lengths=[3, T][:batch], reverse=True)
 
 
 def _definite(a):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from bench import library_recurrences
 from bench.recurrences import CASES, loop
 from scan_oracle import Launches, check, loss_of, tensors_in, without_interpreter
 
@@ -20,6 +21,17 @@ def test_native(make, sizes):
     check(*case)
     lengths = torch.tensor([2, 0, 4, 3])[: sizes[1]]
     check(*case, lengths=lengths, resets=torch.rand(sizes[:2]) < 0.3, reverse=True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [*library_recurrences.CASES, library_recurrences.gated_delta_rule],
+    ids=lambda make: make.__name__,
+)
+def test_steps_as_libraries_write_them(make):
+    case = make(5, 3, 4, 6)
+    check(*case)
+    check(*case, lengths=torch.tensor([2, 0, 5]), reverse=True)
 
 
 @every_sample

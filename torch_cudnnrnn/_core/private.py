@@ -46,6 +46,7 @@ _AUTOGRAD_KEYS = [
     _find(f"_C.DispatchKey.{name}", None)
     for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
 ]
+_LAZY_KEYS = [_find(f"_C.DispatchKey.{name}", None) for name in ("Conjugate", "Negative")]
 _frame_callback: Callable[[], Any] = _find(
     "_C._dynamo.eval_frame.get_eval_frame_callback", lambda: True
 )
@@ -255,6 +256,17 @@ def lacking_for_dynamo() -> str:
 
 class DispatchMode(for_scan("TorchDispatchMode") or object):  # type: ignore[misc,valid-type]
     """It only serves outside Dynamo, which torch's own class imports at its first operation."""
+
+    def __init_subclass__(cls) -> None:
+        """Inside a mode torch ignores a tensor's lazy conjugation, on which some kernels rely."""
+        if (handle := vars(cls).get("__torch_dispatch__")) is None:
+            return
+
+        def dispatch(*arguments: Any, **keywords: Any) -> Any:
+            with _exclude_key(_LAZY_KEYS[0], False), _exclude_key(_LAZY_KEYS[1], False):
+                return handle(*arguments, **keywords)
+
+        cls.__torch_dispatch__ = dispatch
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

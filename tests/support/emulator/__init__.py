@@ -22,7 +22,7 @@ import torch
 
 from torch_cudnnrnn._scan import masks, value_checks
 from torch_cudnnrnn._scan.plan import cache, first_use
-from torch_cudnnrnn._scan.runtime import watching
+from torch_cudnnrnn._scan.runtime import masked_slots, watching
 from torch_cudnnrnn._scan.targets.choice import TARGETS
 from torch_cudnnrnn._scan.targets.cuda import gpu
 from torch_cudnnrnn._scan.targets.cuda.kernel_loop import KernelLoop
@@ -177,7 +177,7 @@ def as_gpu(device, targets=(KernelLoop,)):
 def as_if_captured():
     """Tells scan that a CUDA graph is being recorded."""
     with contextlib.ExitStack() as stack:
-        for module in cache, first_use, masks, value_checks, watching:
+        for module in cache, first_use, masked_slots, masks, value_checks, watching:
             stack.enter_context(mock.patch.object(module, "is_captured", lambda tensor: True))
         yield
 

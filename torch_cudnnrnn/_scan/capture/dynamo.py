@@ -112,13 +112,15 @@ def _example(tree: Any, leading: tuple[int, ...]) -> Any:
 class _Failure:
     problem: NotNativeError
     shapes: Any
+    patience: int  # in steps
     steps_since: int = 0
 
     def stands_for(self, shapes: Any) -> bool:
         """An uncertain one may be the step's own error, at its shapes alone. Any may have been
-        mended since, so it lapses once the loop has cost ten times as much as a trace."""
+        mended since, so it lapses once the loop has cost ten times as much as a trace, and ever
+        later if it comes again."""
         is_general = not self.problem.uncertain or shapes == self.shapes
-        return is_general and self.steps_since < 10 * _PRICE
+        return is_general and self.steps_since < self.patience
 
 
 class Request(NamedTuple):
@@ -183,7 +185,9 @@ class _Captures:
                     except Exception as error:
                         if len(self._failures) >= _MOST_SHAPES:
                             self._failures.clear()
-                        failure = _Failure(explain_failure(error, reads.draws), key)
+                        is_repeat = failure is not None and failure.steps_since >= failure.patience
+                        patience = 4 * failure.patience if failure and is_repeat else 10 * _PRICE
+                        failure = _Failure(explain_failure(error, reads.draws), key, patience)
                         self._failures[at_any_size] = failure
         if failure is None:
             raise NotNativeError("a number or a shape changes at most calls, and needs a new trace")

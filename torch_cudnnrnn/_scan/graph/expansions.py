@@ -31,6 +31,12 @@ def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [x.select(dim, i) for i in range(x.shape[dim])]
 
 
+def complex_norm(x: Tensor, *settings: Any, dtype: Any = None) -> Any:
+    """The gradient of a maximum compares it with the magnitudes, so both need the same bits."""
+    is_plain = x.is_complex() and dtype in (None, x.dtype)
+    return aten.linalg_vector_norm(x.abs(), *settings) if is_plain else NotImplemented
+
+
 def rolled_scalar(x: Tensor, *shifts_and_dims: Any) -> Any:
     """Under vmap, torch would roll a tensor of no dimensions through the steps."""
     return NotImplemented if x.dim() else x.clone()
@@ -58,18 +64,60 @@ def layer_norm_backward(
     )
 
 
+def _has_values(x: Tensor) -> bool:
+    dims = zip(x.shape, x.stride(), strict=True)
+    return x.numel() > 0 and any(size > 1 and stride for size, stride in dims)
+
+
+def _only_its_shape(x: Tensor) -> Tensor:
+    """Forward then need not keep it."""
+    return x.new_zeros(()).expand(x.shape)
+
+
+def pool_backward(op: Callable[..., Tensor]) -> Callable[..., Any]:
+    def rule(grad: Tensor, x: Tensor, *settings: Any) -> Any:
+        return op(grad, _only_its_shape(x), *settings) if _has_values(x) else NotImplemented
+
+    return rule
+
+
 def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Any:
     """Parts the weights' gradients, which are off the cycle, from the input's."""
     *others, wanted = settings
-    if sum(wanted) == 1 and not wanted[2]:
+    if sum(wanted) == 1 and (wanted[1] or (wanted[0] and not _has_values(x))):
         return NotImplemented
 
     def alone(index: int) -> Any:
-        mask = [i == index for i in range(3)]
-        return aten.convolution_backward.default(grad, x, weight, *others, mask)[index]
+        mask, given = [i == index for i in range(3)], x if index else _only_its_shape(x)
+        return aten.convolution_backward.default(grad, given, weight, *others, mask)[index]
 
     of_bias = grad.sum([0, *range(2, grad.dim())]) if wanted[2] else None
     return *[alone(index) if wanted[index] else None for index in (0, 1)], of_bias
+
+
+def channels_last(x: Tensor, weight: Tensor, bias: Any, *settings: Any) -> Any:
+    """A program then copies each window in whole lines of channels."""
+    is_transposed, _, groups = settings[-3:]
+    if not x.is_cpu or is_transposed or groups > 1 or 1 in (weight.stride(1), weight.shape[1]):
+        return NotImplemented
+    weight = weight.movedim(1, -1).contiguous().movedim(-1, 1)
+    return aten.convolution.default(x, weight, bias, *settings)
+
+
+def as_convolution(grad: Tensor, x: Tensor, weight: Tensor, _: Any, *settings: Any) -> Any:
+    """Without strides, the input's gradient is a convolution with the weights turned round."""
+    strides, paddings, dilations, is_transposed, _, groups, wanted = settings
+    rank = weight.dim() - 2
+    if not grad.is_cpu or is_transposed or groups > 1 or any(wanted[1:]) or max(strides) > 1:
+        return NotImplemented
+    sizes = zip(weight.shape[2:], [*paddings] * rank, [*dilations] * rank, strict=False)
+    margins = [dilation * (size - 1) - padding for size, padding, dilation in sizes]
+    # Where the channels fan out, those of the gradient would be too many to copy for each window.
+    if min(margins) < 0 or weight.shape[0] > 4 * weight.shape[1]:
+        return NotImplemented
+    turned = weight.transpose(0, 1).flip([*range(2, 2 + rank)])
+    found = aten.convolution.default(grad, turned, None, strides, margins, dilations, False, [0], 1)
+    return found, None, None
 
 
 def whole_factors(op: Callable[..., Tensor]) -> Callable[..., Any]:

@@ -170,16 +170,27 @@ OPERATORS: dict[str, Operator] = {
     # Only torch knows the order in which it gives equal elements.
     **_rows("topk sort", _indexed(lower=movements.in_torch)),
     # Windows.
-    "convolution": _indexed(lower=windows.convolution),
+    "convolution": _indexed(expand_for_program=expansions.channels_last, lower=windows.convolution),
     "convolution_backward": _indexed(
-        expand=expansions.convolution_backward, lower=windows.convolution_backward, linear=_FIRST
+        expand=expansions.convolution_backward,
+        expand_for_program=expansions.as_convolution,
+        lower=windows.convolution_backward,
+        linear=_FIRST,
     ),
     "im2col": _window(lower=windows.im2col),
     "col2im": _window(lower=windows.col2im),
     "max_pool2d_with_indices": _indexed(lower=windows.max_pool),
-    "max_pool2d_with_indices_backward": _indexed(lower=windows.max_pool_backward, linear=_FIRST),
+    "max_pool2d_with_indices_backward": _indexed(
+        expand=expansions.pool_backward(torch.ops.aten.max_pool2d_with_indices_backward.default),
+        lower=windows.max_pool_backward,
+        linear=_FIRST,
+    ),
     "avg_pool2d": _indexed(lower=windows.average_pool),
-    "avg_pool2d_backward": _indexed(lower=windows.average_pool_backward, linear=_FIRST),
+    "avg_pool2d_backward": _indexed(
+        expand=expansions.pool_backward(torch.ops.aten.avg_pool2d_backward.default),
+        lower=windows.average_pool_backward,
+        linear=_FIRST,
+    ),
     "_adaptive_avg_pool2d": _indexed(lower=windows.adaptive_average_pool),
     "_adaptive_avg_pool2d_backward": _indexed(
         lower=windows.adaptive_average_pool_backward, linear=_FIRST
@@ -293,7 +304,9 @@ OPERATORS: dict[str, Operator] = {
     "any": _search(lower=reduction(lambda x, dims: largest(_truth(x), dims))),
     "all": _search(lower=reduction(lambda x, dims: least(_truth(x), dims))),
     "logsumexp": Operator(lower=reduction(reductions.logsumexp)),
-    "linalg_vector_norm": Operator(lower=reductions.norm),
+    "linalg_vector_norm": Operator(
+        expand_for_program=expansions.complex_norm, lower=reductions.norm
+    ),
     "var": Operator(lower=reduction(reductions.variance)),
     "std": Operator(lower=reduction(reductions.deviation)),
     "var_mean": Operator(lower=reduction(reductions.variance_and_mean)),

@@ -1,9 +1,11 @@
 """Changes to a graph that move work off the state's cycle, or drop it."""
 
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 
+from ..program.views import replaced
 from .nodes import Node, ancestors, aten, descendants, full, sliced
 
 Rewritten = dict[Node, Node]
@@ -46,10 +48,27 @@ def split_joined_inputs(roots: Sequence[Node], carried: Mapping[Node, Node]) -> 
     return _rewritten(ancestors(roots), rule)
 
 
+def _weights_of(product: Node) -> tuple[int, int] | None:
+    """Which argument they are, and which of their dimensions makes the result's second."""
+    source = product.source
+    if source.name == "mm":
+        return 1, 1
+    if source.name == "convolution" and source.args[2] is None:
+        return (1, 0) if not source.args[6] and source.args[8] == 1 else None
+    if source.name == "convolution_backward" and not any(source.args[-1][1:]):
+        return (2, 1) if not source.args[7] and source.args[9] == 1 else None
+    return None
+
+
+def _dim_of(part: Node) -> int:
+    return (*part.args, 0)[1] % len(part.shape)  # type: ignore[no-any-return]
+
+
 def split_parted_results(
     roots: Sequence[Node], carried: Mapping[Node, Node], given: Container[Node]
 ) -> Rewritten:
-    """(g @ W)[:, a:b] becomes g @ W[:, a:b] where the cycle needs only some of the columns."""
+    """(g @ W)[:, a:b] becomes g @ W[:, a:b] where the cycle needs only some of the columns. So
+    does the gradient of some of a convolution's channels."""
     nodes = [node for node in ancestors(roots, given) if node not in given]
     on_cycle = set(ancestors(carried.values(), given))
     users = defaultdict(list)
@@ -60,11 +79,11 @@ def split_parted_results(
     def is_parted(product: Node) -> bool:
         parts = users[product]
         return (
-            product.name == "mm"
+            (place := _weights_of(product)) is not None
             and product not in given
             and product not in roots
-            and not product.args[1].varying
-            and all(part.name == "slice" and part.args[1:2] in ((1,), (-1,)) for part in parts)
+            and not product.source.args[place[0]].varying
+            and all(part.name == "slice" and _dim_of(part) == 1 for part in parts)
             and sum(part.shape[1] for part in parts) <= product.shape[1]
             and sum(part.shape[1] for part in parts if part in on_cycle) < product.shape[1]
         )
@@ -72,10 +91,14 @@ def split_parted_results(
     def rule(old: Node, node: Node) -> Node:
         if old.name != "slice" or not is_parted(old.args[0]):
             return node
-        left, weight = node.args[0].args
-        shape = (weight.shape[0], old.shape[1])
-        columns = Node(old.op, (weight, *old.args[1:]), like=weight, shape=shape)
-        return _product(left, columns, None, node.args[0])
+        product = node.args[0].source
+        (index, dim), args = _weights_of(product), [*product.args]  # type: ignore[misc]
+        shape = replaced(args[index].shape, dim, old.shape[1])
+        args[index] = Node(old.op, (args[index], dim, *old.args[2:]), like=args[index], shape=shape)
+        if product.shape is not None:
+            return Node(product.op, args, like=product, shape=old.shape)
+        args[1] = full(old, 0)
+        return Node(operator.getitem, (Node(product.op, args, line=product.line), 0), like=old)
 
     return _rewritten(nodes, rule)
 

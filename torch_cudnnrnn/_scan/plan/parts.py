@@ -1,5 +1,6 @@
 """Gives each of a loop's parts to the target, in the best form that it takes."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,15 +11,16 @@ from ..errors import NotNativeError
 from ..graph.cycles import groups_of, split
 from ..graph.loop import Loop
 from ..graph.nodes import Node
-from ..sizes import Sizes
+from ..sizes import Sizes, typical
 from ..targets.in_torch import OffCycle, inputs_of, over_steps
 from ..targets.target import InnerLoop, Values
-from .rows import as_one_row, with_rows
+from .rows import as_one_row, bytes_in_a_row, with_rows
 from .stages import stages_around
 from .totals import add_up
 
 # For each number of rows, where programs with that many have found them in each node.
 Axes = Mapping[Any, Mapping[Node, Any]]
+_MOST_BYTES_IN_A_ROW = 8 << 10
 
 
 class Part:
@@ -67,17 +69,40 @@ def _part(loop: Loop, target: type[InnerLoop], axes: Axes, can_split: bool) -> P
     forms = [*with_rows(loop)]
     if not can_split and not any(form.batch == 1 for form in forms):
         forms.append(as_one_row(loop))
-    for form in () if problems else forms:
+    for index, form in enumerate(() if problems else forms):
         try:
-            return Part(form, target(form, axes.get(form.batch, {})))
+            part = Part(form, target(form, axes.get(form.batch, {})))
         except NotNativeError as problem:
             problems.append(problem)
             if problem.quiet:  # Torch is quicker, whatever the rows.
                 break
+        else:
+            return _with_short_rows(part, forms[index + 1 :], target, axes)
     if can_split:
         return None
     form = dataclasses.replace(forms[0], dims={})
     return Part(form, target.step_by_step(form, axes.get(form.batch, {}), _most_telling(problems)))
+
+
+def _with_short_rows(
+    part: Part, others: Sequence[Loop], target: type[InnerLoop], axes: Axes
+) -> Part:
+    """Threads share out rows and keep each in cache, so a large state is better cut into more."""
+    for form in others:
+        if bytes_in_a_row(part.loop) <= _MOST_BYTES_IN_A_ROW:
+            break
+        cuts_lines = any(dim == len(state.shape) - 1 for state, dim in form.dims.items())
+        if cuts_lines or typical(form.batch) <= typical(part.loop.batch):
+            continue
+        with contextlib.suppress(NotNativeError):
+            inner = target(form, axes.get(form.batch, {}))
+            if _traffic(inner) <= 1.25 * _traffic(part.inner):  # Nothing large is left to torch.
+                part = Part(form, inner)
+    return part
+
+
+def _traffic(inner: InnerLoop) -> float:
+    return sum(typical(node.numel) for node in (*inner.inputs, *inner.outputs) if node.varying)
 
 
 def _lacking(loop: Loop) -> list[NotNativeError]:

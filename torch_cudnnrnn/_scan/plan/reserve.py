@@ -6,9 +6,16 @@ from ..graph.nodes import Node, ancestors
 from ..graph.operators import Bits
 from ..sizes import typical
 
+# Any function of a large outer product is quicker to compute again than to write and read.
+_LARGE, _LEAST_SAVING = 1 << 14, 8
+
 
 def _size(nodes: Collection[Node]) -> int:
     return sum(typical(node.numel) for node in nodes if node.varying)
+
+
+def _is_large_function(node: Node) -> bool:
+    return bool(node.row.broadcasts and node.row.lower and node.shape and _size([node]) >= _LARGE)
 
 
 def choose_reserve(
@@ -25,7 +32,9 @@ def choose_reserve(
     def can_come_again(node: Node) -> bool:
         if node.row.view:
             return True
-        is_cheap = node.row.cheap in allowed and node.kwargs.get("alpha", 1) == 1
+        is_complex = any(used.dtype is not None and used.dtype.is_complex for used in node.inputs)
+        bits = Bits.CLOSE if is_complex and node.row.cheap else node.row.cheap
+        is_cheap = bits in allowed and node.kwargs.get("alpha", 1) == 1
         return thrifty and node.varying and is_cheap
 
     # For each node, what to keep in its place, beside what is needed anyway.
@@ -37,5 +46,9 @@ def choose_reserve(
         elif can_come_again(node):
             others = frozenset().union(*[kept[used] for used in node.inputs if used not in needed])
             if _size(others) < _size([node]) + node.row.view:
+                kept[node] = others
+        elif thrifty and Bits.CLOSE in allowed and _is_large_function(node):
+            others = frozenset().union(*[kept[used] for used in node.inputs if used not in needed])
+            if _LEAST_SAVING * _size(others) <= _size([node]):
                 kept[node] = others
     return sorted(frozenset().union(*[kept[node] for node in needed]), key=lambda n: n.order)

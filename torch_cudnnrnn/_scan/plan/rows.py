@@ -30,6 +30,11 @@ def _all_with_rows(loop: Loop) -> Iterator[Loop]:
             yield dataclasses.replace(loop, batch=size, dims=moved)
 
 
+def bytes_in_a_row(loop: Loop) -> float:
+    total = sum(typical(state.numel) * state.dtype.itemsize for state in loop.carried)
+    return total / typical(loop.batch)  # type: ignore[no-any-return]
+
+
 def as_one_row(loop: Loop) -> Loop:
     """Any states are one row, and in it nothing can mix with another."""
     whole = [state for state in loop.carried if state.shape[:1] != (1,)]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..graph.nodes import Node, ancestors, aten, flattened, is_zero
 from ..sizes import Sizes, resolved
+from ..targets.images import as_one_batch, is_image
 
 
 def _is_linear(node: Node) -> bool:
@@ -151,8 +152,11 @@ def _embedding(over_steps: Any, grad: Node, index: Node, rows: int, padding: Any
 
 
 def _convolution(over_steps: Any, grad: Node, x: Node, weight: Node, *settings: Any) -> Tensor:
-    grads, inputs = (over_steps(node).flatten(0, 1) for node in (grad, x))
-    return aten.convolution_backward(grads, inputs, over_steps(weight)[0], *settings)[1]  # type: ignore[no-any-return]
+    streams = over_steps(grad), over_steps(x)
+    grads, inputs = (as_one_batch(t) if is_image(x) else t.flatten(0, 1) for t in streams)
+    return aten.convolution_backward(grads, inputs, over_steps(weight)[0], *settings)[
+        1
+    ].contiguous()  # type: ignore[no-any-return]
 
 
 _IN_TORCH: dict[str, Callable[..., Tensor]] = {

@@ -14,7 +14,8 @@ from .reductions import largest, least, total
 from .values import QuickerInTorchError, UnsupportedError, Value
 from .views import Span, replaced
 
-# Torch's convolution copies no windows. Beyond so many elements at a step, that outweighs a call.
+# Torch's convolution copies no windows. That outweighs a call beyond so many elements in a lone
+# row, or twice as many in each of several, which threads can share out.
 _MOST_COPIED = 200_000
 
 
@@ -50,9 +51,11 @@ def _amounts(x: Value, dim: int, before: int, after: int) -> list[int]:
     return [0, 0] * (len(x.shape) - 1 - dim) + [before, after]
 
 
-def _windows(x: Value, slides: Sequence[_Slide], number: float, ceil_mode: bool = False) -> Value:
-    """The last dimensions then count windows, and are followed by the windows' own."""
-    first = len(x.shape) - len(slides)
+def _windows(
+    x: Value, slides: Sequence[_Slide], number: float, ceil_mode: bool = False, behind: int = 0
+) -> Value:
+    """The last dimensions but those `behind` then count windows. The windows' own are added."""
+    first = len(x.shape) - len(slides) - behind
     for dim, slide in enumerate(slides, first):
         beyond = slide.covered(slide.count(x.shape[dim], ceil_mode)) - x.shape[dim] - slide.padding
         x = pad(x, _amounts(x, dim, slide.padding, beyond), number)
@@ -116,7 +119,8 @@ def col2im(x: Value, lengths: Any, size: Any, dilation: Any, padding: Any, strid
 def _grouped_product(x: Value, kept: int, matrices: Value) -> Value:
     """Contracts what follows the `kept` dimensions of x, in groups, with a matrix each."""
     (groups, depth, width), lines = matrices.shape, math.prod(x.shape[:kept])
-    if typical(lines) * groups * (depth + width) > _MOST_COPIED:
+    rows = typical(x.builder.batch)
+    if typical(lines) * groups * (depth + width) > _MOST_COPIED * (1 if rows == 1 else 2 * rows):
         raise QuickerInTorchError
     found = multiply(x.reshape((lines, groups, depth)).permute([1, 0, 2]), matrices)
     return found.permute([1, 0, 2]).reshape((*x.shape[:kept], groups * width))
@@ -128,8 +132,14 @@ def _by_group(weight: Value, groups: int) -> Value:
 
 def _correlated(x: Value, weight: Value, slides: Sequence[_Slide], groups: int) -> Value:
     rank = len(slides)
-    order = [0, *range(2, 2 + rank), 1, *range(2 + rank, 2 + 2 * rank)]
-    windows = _windows(x, slides, 0).permute(order)
+    if groups == 1 and weight.view.strides[1] == 1 and weight.shape[1] > 1:
+        last = [0, *range(2, 2 + rank), 1]
+        windows = _windows(x.builder.dense_copy(x.permute(last)), slides, 0, behind=1)
+        windows = windows.permute([*range(1 + rank), *range(2 + rank, 2 + 2 * rank), 1 + rank])
+        weight = weight.permute(last)
+    else:
+        order = [0, *range(2, 2 + rank), 1, *range(2 + rank, 2 + 2 * rank)]
+        windows = _windows(x, slides, 0).permute(order)
     found = _grouped_product(windows, 1 + rank, _by_group(weight, groups).permute([0, 2, 1]))
     return found.permute([0, 1 + rank, *range(1, 1 + rank)])
 

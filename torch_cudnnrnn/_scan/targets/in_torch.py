@@ -16,6 +16,7 @@ from ..graph.nodes import Node, launches
 from ..graph.operators import is_impure
 from ..graph.promotion import dtype_of_operands, promoted_inputs, promotes_alike_for_many_steps
 from ..sizes import Sizes
+from .images import Images, takes_images
 from .straight_line import Call, StraightLine
 from .target import Values
 
@@ -118,16 +119,18 @@ class OffCycle:
     """Nodes that do not feed the next state, in as few segments as their rows allow."""
 
     def __init__(self, nodes: Sequence[Node], wanted: Collection[Node]) -> None:
-        # The segments alternate, and the even ones are mapped.
+        # The kinds of segment take turns.
         places: dict[Node, int] = {}
         for node in nodes:
             earliest = max((places.get(used, 0) for used in node.inputs), default=0)
-            places[node] = earliest + (earliest % 2 == _serves_many_steps(node))
+            kind = 1 if takes_images(node) else 0 if _serves_many_steps(node) else 2
+            places[node] = earliest + (kind - earliest) % 3
         crossing = {u for n in nodes for u in n.inputs if places.get(u, places[n]) != places[n]}
-        self._segments = [
-            _Segment([n for n in nodes if places[n] == place], {*wanted, *crossing}, place % 2 == 0)
-            for place in sorted(set(places.values()))
-        ]
+        self._segments: list[Images | _Segment] = []
+        for place in sorted(set(places.values())):
+            parts = [node for node in nodes if places[node] == place], {*wanted, *crossing}
+            is_images = place % 3 == 1
+            self._segments.append(Images(*parts) if is_images else _Segment(*parts, place % 3 == 0))
 
     def run(self, values: Values, steps: int, reverse: bool, sizes: Sizes) -> None:
         for segment in self._segments:
