@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from cases import assert_same
-from scan_oracle import counting_work, learn, loop, outcome
+from scan_oracle import counting_work, learn, loop, outcome, tensors_in
 from torch import nn
 from torch.autograd import Variable
 from torch.utils.checkpoint import checkpoint
@@ -344,3 +344,99 @@ def test_a_cache_that_is_filled_for_good():
         warnings.filterwarnings("error", "scan runs")
         for _ in range(3):
             assert_same(cr.scan(*case), loop(*case), 1e-9)
+
+
+def _two_names():
+    first, second = nn.Module(), nn.Module()
+    first.register_buffer("t", torch.zeros(H))
+    second.register_buffer("t", first.t)
+    return lambda s, x: (s, (first.t.add_(1), x * second.t)[1]), ()
+
+
+def _one_tensor_twice():
+    def step(state, x):
+        a, b = state
+        a += x
+        b += x
+        return (a, b), a * 1
+
+    return step, (torch.zeros(B, H),) * 2
+
+
+def _a_view_outside():
+    init = torch.zeros(B, H)
+    first = init[0]
+    return lambda h, x: (h.add_(x), first * 1), init
+
+
+@pytest.mark.filterwarnings("ignore:scan runs this step")
+@pytest.mark.parametrize("make", [_two_names, _one_tensor_twice, _a_view_outside])
+def test_a_write_reaches_every_alias(make):
+    xs = torch.randn(T, B, H)
+    assert_same(*(tensors_in(scan(*make(), xs)) for scan in (cr.scan, loop)), 1e-9)
+
+
+COUNTER = nn.Module()
+
+
+def _counted(x):
+    COUNTER.age = COUNTER.age + 1
+    COUNTER.memory = {"sum": COUNTER.memory["sum"] + x}
+    COUNTER.total += x
+    return COUNTER.memory["sum"] + COUNTER.total
+
+
+@pytest.mark.filterwarnings("ignore:scan runs this step")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_masks_reach_a_global_module_through_a_helper(mode):
+    with mode():
+        COUNTER.age, COUNTER.total = torch.zeros(B), torch.zeros(B, 1)
+        COUNTER.memory, resets = {"sum": torch.zeros(B, 1)}, torch.zeros(6, B)
+        resets[4, 0] = 1
+        options = {"lengths": [6, 2, 4], "resets": resets}
+        _, ys = cr.scan(lambda s, x: (s, _counted(x)), (), torch.ones(6, B, 1), **options)
+    assert ys[:, 0, 0].tolist() == [2, 4, 6, 8, 2, 4]
+    assert COUNTER.age.tolist() == [2, 2, 4]
+
+
+@pytest.mark.parametrize("in_attribute", [False, True])
+def test_a_batch_that_is_merged_with_heads_is_refused(in_attribute):
+    module, start = nn.Module(), torch.zeros(B * 2, 2)
+    module.w = start
+
+    def step(state, x):
+        new = (module.w if in_attribute else state[1]) + x.view(B * 2, 2)
+        if in_attribute:
+            module.w = new
+        return (state[0] + x, state[1] if in_attribute else new), x
+
+    with pytest.raises(ValueError, match="merged with another"):
+        cr.scan(step, (torch.zeros(B, H), start), torch.ones(T, B, H), resets=torch.ones(T, B))
+
+
+def test_a_cache_alone_is_native_under_masks():
+    module = nn.Module()
+    module.keys = None
+
+    def step(h, x):
+        module.keys = torch.full_like(x, 2) if module.keys is None else module.keys
+        return h / 2 + x * module.keys, h
+
+    case = torch.zeros(B, H), torch.randn(T, B, H)
+    found = cr.scan(step, *case, lengths=[T, 4, 5], strict=True)
+    assert_same(found, loop(step, *case, [T, 4, 5]), 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:scan runs this step")
+@pytest.mark.parametrize("steps", [1, 5])
+def test_until_stops_what_the_sequences_share(steps):
+    norm = nn.BatchNorm1d(H)
+
+    def counts(state, x):
+        return (state[0] + x, state[1] + 1), x
+
+    for step in counts, lambda state, x: (counts(state, x)[0], norm(x)):
+        init, xs = (torch.zeros(B, H), torch.tensor(0)), torch.ones(40, B, H)
+        (_, count), _ = cr.scan(step, init, xs, until=lambda state: state[0][:, 0] >= steps)
+        assert count == steps
+    assert norm.num_batches_tracked == steps

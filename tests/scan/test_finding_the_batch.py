@@ -69,10 +69,21 @@ def test_a_batch_that_lies_elsewhere_is_refused(name, masks):
             cr.scan(step, init, xs, **masks)
 
 
+def behind(function):
+    return lambda: (
+        lambda h, x: (h / 2 + function(x), x),
+        torch.randn(2, 2, 3),
+        torch.randn(3, 2, 5),
+    )
+
+
 LAYERS_FIRST = {
     "a sum": lambda: (lambda h, x: (h + x, x), torch.randn(2, 2, 1), torch.randn(3, 2, 1)),
     "in the loop": lambda: (logging, torch.randn(2, 2, 1), torch.randn(3, 2, 1)),
     "a stack of cells": stacked,
+    "behind a convolution": behind(lambda x: F.conv1d(x[:, None], x.new_ones(1, 1, 3))[:, 0]),
+    "behind a lookup": behind(lambda x: torch.arange(25.0).view(5, 5)[x.argmax(1)][:, :3]),
+    "behind a transform": behind(lambda x: torch.fft.irfft(torch.fft.rfft(x), 3)),
     "a layer for one step": through_a_layer,
 }
 
@@ -95,6 +106,17 @@ def test_the_batch_is_found_behind_as_many_layers(name, masks):
 def test_the_samples_pass_when_all_sizes_coincide(make):
     case = make(4, 4, 4, 4)
     cr.scan(*case[:3], lengths=[4, 1, 2, 3], strict=True)
+
+
+@pytest.mark.parametrize("masks", MASKS, ids=["lengths", "resets"])
+def test_a_shared_state_of_the_batchs_length_is_left_alone(masks):
+    def step(state, x):
+        gain = torch.tanh(state[1] @ state[1] + 1)
+        return (state[0] @ gain + x, gain), x
+
+    init, xs = (torch.randn(2, 2), torch.randn(2, 2)), torch.randn(3, 2, 2)
+    gain = cr.scan(step, init, xs, **masks)[0][1]
+    torch.testing.assert_close(gain, loop(step, init, xs)[0][1])
 
 
 def test_sequences_may_still_interact():

@@ -226,3 +226,50 @@ def test_strict_on_recurrent():
     with pytest.raises(RuntimeError, match="strict=True"):
         cr.Recurrent(cell, strict=True)(torch.randn(T, B, H), torch.zeros(B, H))
     assert "strict=True" in repr(cr.Recurrent(cell, strict=True))
+
+
+def test_a_dataclass_is_never_constructed_again():
+    @dataclasses.dataclass
+    class Counted:
+        h: torch.Tensor
+        count: torch.Tensor = dataclasses.field(init=False)
+
+        def __post_init__(self):
+            self.h, self.count = self.h * 2, torch.zeros(())
+
+    def step(state, x):
+        new = Counted(state.h + x)
+        new.count = state.count + 1
+        return new, new.count
+
+    final, counts = cr.scan(step, Counted(torch.ones(B)), torch.zeros(4, B), strict=True)
+    assert counts.tolist() == [1, 2, 3, 4]
+    assert final.h.tolist() == [32] * B
+
+
+@pytest.mark.parametrize("way", ["lengths", "until", "compiled"])
+def test_a_number_takes_the_shape_that_the_step_gives_it(way):
+    def run(xs):
+        options = {"lengths": [T, 2, 5]} if way == "lengths" else {}
+        options |= {"until": lambda total: total[:, 0] > 99} if way == "until" else {}
+        return cr.scan(lambda total, x: (total + x, x), 0, xs, strict=True, **options)
+
+    xs = learn(T, B, H)
+    found = (torch.compile(run, backend="aot_eager", fullgraph=True) if way == "compiled" else run)(
+        xs
+    )
+    lengths = [T, 2, 5] if way == "lengths" else None
+    assert_alike(found, loop(lambda s, x: (s + x, x), torch.zeros(B, H), xs, lengths), [xs])
+
+
+def test_a_float_counts_beyond_half_precision():
+    assert cr.scan(lambda t, x: (t + 1, x), 0.0, torch.ones(600, 1).bfloat16())[0] == 600
+
+
+def test_a_length_that_varies_compiles():
+    run = torch.compile(
+        lambda h, n: cr.scan(lambda h, _: (h + 1, h), h, length=n)[0],
+        backend="aot_eager",
+        fullgraph=True,
+    )
+    assert [run(torch.zeros(B, H), n)[0, 0].item() for n in (3, 5, 8)] == [3, 5, 8]

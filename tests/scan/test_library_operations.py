@@ -161,6 +161,16 @@ def test_a_singular_matrix_at_a_late_step_raises_torchs_error(function):
         cr.scan(step, torch.zeros(B, 2, 2), scales)
 
 
+def test_a_solve_under_autocast():
+    weight = torch.randn(H, H).float()
+
+    def step(h, x):
+        return torch.linalg.solve(torch.eye(H).float() * 3, (h + x) @ weight, left=False).tanh(), h
+
+    with torch.autocast("cpu"):
+        check(step, learn(B, H).float(), learn(T, B, H).float(), tolerance=3e-2)
+
+
 def test_a_complex_state():
     pole, mix = learn(2, H), torch.randn(H, H, dtype=torch.complex128, requires_grad=True)
 
@@ -209,6 +219,8 @@ DRAWS = {
     "multinomial": lambda p: torch.multinomial(p, 1)[:, 0],
     "without replacement": lambda p: (torch.multinomial(p, 2) * torch.tensor([4, 1])).sum(1),
     "with replacement": lambda p: (torch.multinomial(p, 2, True) * torch.tensor([4, 1])).sum(1),
+    "huge weights": lambda p: torch.multinomial(p.float() * 8e37, 2, True)[:, 1],
+    "many at once": lambda p: torch.multinomial(p, 9, True)[:, 8],
     "Categorical": lambda p: distributions.Categorical(logits=p).sample(),
     "OneHotCategorical": lambda p: distributions.OneHotCategorical(p).sample() @ p[0].cumsum(0),
     "Gamma": lambda p: distributions.Gamma(p[:, 0], p[:, 3]).rsample(),

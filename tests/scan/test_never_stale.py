@@ -335,6 +335,16 @@ def test_constants_in_a_custom_operator_are_watched(monkeypatch):
         h.sum().backward()
 
 
+def test_a_gradient_that_is_registered_with_an_operator():
+    @torch.library.custom_op("scan_tests::spike", mutates_args=())
+    def spike(v: torch.Tensor) -> torch.Tensor:
+        return (v > 0).to(v.dtype)
+
+    spike.register_fake(torch.empty_like)
+    spike.register_autograd(lambda ctx, grad: grad * SLOPE)
+    check(lambda h, x: (torch.tanh(h + spike(x)), h), learn(3, 4), learn(5, 3, 4))
+
+
 @pytest.mark.filterwarnings("ignore:scan runs this step")
 def test_a_list_in_a_custom_operator_takes_the_loop():
     _library, listed = _operator_made_of("listed", lambda v: v * SLOPES[0])

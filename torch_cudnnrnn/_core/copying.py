@@ -11,7 +11,7 @@ import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from types import CellType, FunctionType, MethodType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -79,8 +79,22 @@ def _hollow_copy(function: FunctionType, memo: dict[int, Any], leading: set[int]
 
 def _named_globals(function: FunctionType) -> dict[str, Any]:
     """Other globals are not followed, since they lead to all of the program."""
-    named = {name: function.__globals__.get(name) for name in function.__code__.co_names}
-    return {name: value for name, value in named.items() if isinstance(value, (nn.Module, Tensor))}
+    return {
+        name: value
+        for name, value in globals_named_by(function).items()
+        if isinstance(value, (nn.Module, Tensor)) or is_helper_of(value, function)
+    }
+
+
+def globals_named_by(function: FunctionType) -> dict[str, Any]:
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return {name: function.__globals__.get(name) for code in codes for name in code.co_names}
+
+
+def is_helper_of(value: Any, function: FunctionType) -> bool:
+    return isinstance(value, FunctionType) and value.__globals__ is function.__globals__
 
 
 def _parts(value: Any) -> Iterable[Any]:

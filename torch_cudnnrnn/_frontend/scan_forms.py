@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.copying import for_a_trial
+from .._core.listening import listening
 from .._core.private import compiling, dispatch_modes, transforms_active
 from .._scan.graph.trial_noise import TrialNoise
 from .._scan.masks import check_lengths, check_shapes
@@ -42,14 +43,15 @@ def with_length(step: Any, init: Any, xs: Any, length: Any, time_dim: int = 0) -
         if xs is None:
             raise ValueError("xs: expected at least one tensor, or a length, got neither")
         return step, xs
-    if isinstance(length, (Tensor, list, tuple)) or getattr(length, "shape", ()) != ():
+    is_int = isinstance(length, (int, torch.SymInt))
+    if not is_int and (isinstance(length, (Tensor, list, tuple)) or getattr(length, "shape", ())):
         raise TypeError(
             f"length: expected the number of steps, got a {type(length).__name__}. "
             "For one number per sequence, pass lengths."
         )
-    if isinstance(length, bool) or not hasattr(length, "__index__"):
+    if isinstance(length, bool) or not (is_int or hasattr(length, "__index__")):
         raise TypeError(f"length: expected an int, got {type(length).__name__}")
-    length = length if isinstance(length, (int, torch.SymInt)) else operator.index(length)
+    length = length if is_int else operator.index(length)
     if length < 0:
         raise ValueError(f"length: expected at least 0, got {length}")
     for x in inputs:
@@ -74,11 +76,11 @@ def swapped(name: str, tree: Any) -> Any:
 
 
 def with_tensors(init: Any, xs: Any) -> Any:
-    """A float gets the dtype of the call's other real numbers."""
+    """A float gets the dtype of the call's other real numbers, but at least float32."""
     given = leaves("init", with_numbers_replaced(init, lambda number: None))  # type: ignore[arg-type,return-value]
     given += leaves("xs", xs)
     reals = [tensor.dtype for tensor in given if tensor.is_floating_point()]
-    real = functools.reduce(torch.promote_types, reals) if reals else None
+    real = functools.reduce(torch.promote_types, [torch.float32, *reals]) if reals else None
 
     def as_tensor(number: Any) -> Tensor:
         dtype = real if isinstance(number, float) else None
@@ -87,16 +89,16 @@ def with_tensors(init: Any, xs: Any) -> Any:
     return with_numbers_replaced(init, as_tensor)
 
 
-def _first_step(step: Any, init: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
+def _one_step(step: Any, init: Any, x: Any) -> tuple[Any, Any]:
     """It may give a state that began as a number any dtype and shape."""
-    result = step(init, map_leaves("xs", lambda x: x[-1 if reverse else 0], xs))
+    result = step(init, x)
     if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise TypeError(f"step: expected it to return (state, y), got {describe(result)}")
     return rebuild(init, iter(leaves_like("state", init, result[0]))), result[1]
 
 
 def _after_numbers(step: Any, init: Any, xs: Any, reverse: bool, strict: bool) -> tuple[Any, Any]:
-    state, y = _first_step(step, init, xs, reverse)
+    state, y = _one_step(step, init, map_leaves("xs", lambda x: x[-1 if reverse else 0], xs))
     if leaves("xs", xs)[0].shape[0] == 1:
         return state, map_leaves("y", lambda t: torch.stack([t]), y)
     rest = map_leaves("xs", lambda x: x[:-1] if reverse else x[1:], xs)
@@ -108,19 +110,34 @@ def _after_numbers(step: Any, init: Any, xs: Any, reverse: bool, strict: bool) -
     return state, rebuild(ys, iter(joined))
 
 
-def _no_steps(step: Any, init: Any, xs: Any) -> tuple[Any, Any]:
-    """One step on made-up inputs gives the outputs' shapes. Outside a compiler it is a copy's."""
-    state = map_leaves("init", Tensor.clone, init)
+def _on_a_copy(step: Any, init: Any, x: Any) -> tuple[Any, Any]:
+    """Takes one step for the shapes of its results. A compiler drops it from the graph."""
+    state, x = map_leaves("init", Tensor.clone, (init, x))
     if compiling():
-        x = map_leaves("xs", lambda x: x.new_zeros(x.shape[1:]), xs)
-        return init, map_leaves("y", lambda y: y[None][:0], call_step(step, init, state, x)[1])
-    step = for_a_trial(step) or step
-    with TrialNoise():
+        return _one_step(step, state, x)
+    with TrialNoise(), listening(None):
+        return _one_step(for_a_trial(step) or step, state, x)
+
+
+def _no_steps(step: Any, init: Any, xs: Any) -> tuple[Any, Any]:
+    def outputs(number: int) -> Any:
+        x = map_leaves("xs", lambda x: x.new_full(x.shape[1:], number), xs)
+        return map_leaves("y", lambda y: y[None][:0], _on_a_copy(step, init, x)[1])
+
+    if not compiling():
         with contextlib.suppress(RuntimeError, ValueError, IndexError):  # It may refuse zeros.
-            y = step(state, map_leaves("xs", lambda x: x.new_zeros(x.shape[1:]), xs))[1]
-            return init, map_leaves("y", lambda t: t[None][:0], y)
-        y = step(state, map_leaves("xs", lambda x: x.new_ones(x.shape[1:]), xs))[1]
-    return init, map_leaves("y", lambda t: t[None][:0], y)
+            return init, outputs(0)
+    return init, outputs(int(not compiling()))
+
+
+def _spread_out(step: Any, init: Any, given: Any, xs: Any) -> Any:
+    """Gives each state that was `given` as a number the shape and dtype that the step makes."""
+    with torch.no_grad():
+        new = leaves("state", _on_a_copy(step, init, map_leaves("xs", lambda x: x[0], xs))[0])
+    found = leaves("init", with_numbers_replaced(given, lambda number: new[0].new_empty(0)))
+    triples = zip(leaves("init", init), found, new, strict=True)
+    spread = [a if a is b else a.to(c.dtype).expand(c.shape).clone() for a, b, c in triples]
+    return rebuild(init, iter(spread))
 
 
 def _ended(until: Any, state: Any) -> Tensor:
@@ -218,7 +235,7 @@ def any_scan(
         raise TypeError(f"until: expected a function of the state, got {type(until).__name__}")
     if until is not None and reverse:
         raise ValueError("until: expected None with reverse=True, as the ends are not yet known")
-    has_free_start = has_numbers(init)
+    given, has_free_start = init, has_numbers(init)
     init = with_tensors(init, xs) if has_free_start else init
     inputs = leaves("xs", xs)
     if inputs and inputs[0].dim() and inputs[0].shape[0] == 0:
@@ -226,9 +243,11 @@ def any_scan(
         if lengths is not None:
             check_lengths(as_step_tensor("lengths", lengths, inputs[0]), 0)
         return _no_steps(step, init, xs)
+    if has_free_start:
+        check_call(step, init, xs)
+        if lengths is None and resets is None and until is None and not compiling():
+            return _after_numbers(step, init, xs, reverse, strict)
+        init = _spread_out(step, init, given, xs)
     if until is not None:
         return _until(step, init, xs, until, lengths, resets, strict)
-    if has_free_start and lengths is None and resets is None and not compiling():
-        check_call(step, init, xs)
-        return _after_numbers(step, init, xs, reverse, strict)
     return checked_scan(step, init, xs, lengths, resets, reverse, strict)

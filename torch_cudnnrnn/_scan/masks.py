@@ -192,7 +192,11 @@ def masked(step: FlatStep, masks: Masks) -> FlatStep:
         if masks.until:
             xs = [where_rows(inside, x, rest[i]) if x.dim() else x for i, x in enumerate(xs)]
             rest = rest[own:]
-        new, ys = step(each(inside, states, rest), xs)
+        given = each(inside, states, rest)
+        shared = [i for i in range(len(states)) if masks.until and masks.dim_of(i) is None]
+        for i in shared:  # The step may write to it.
+            given[i] = given[i].clone()
+        new, ys = step(given, xs)
         outputs = []
         for i, y in enumerate(ys):
             dim = masks.of_outputs[i] if masks.of_outputs else batch_dim(y, inside.shape[0])
@@ -202,6 +206,9 @@ def masked(step: FlatStep, masks: Masks) -> FlatStep:
                     f"got shape {list(y.shape)}"
                 )
             outputs.append(where_rows(inside, y, None, dim))
-        return each(inside, new, states), outputs
+        new = each(inside, new, states)
+        for i in shared:  # Once all have ended, a loop would have stopped.
+            new[i] = torch.where(inside.any(), new[i], states[i])
+        return new, outputs
 
     return masked_step

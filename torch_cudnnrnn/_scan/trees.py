@@ -11,13 +11,20 @@ Tensors = Sequence[Tensor]
 FlatStep = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 
 
-def _fields(tree: Any) -> dict[str, Any] | None:
+def fields_of(tree: Any) -> dict[str, Any] | None:
     """Gives a dataclass as a dict."""
     if not hasattr(type(tree), "__dataclass_fields__"):
         return None
-    return {
-        field.name: getattr(tree, field.name) for field in dataclasses.fields(tree) if field.init
-    }
+    names = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
+    return {name: getattr(tree, name) for name in names}
+
+
+def _record_like(template: Any, fields: dict[str, Any]) -> Any:
+    """Its constructor might compute with them, or set some anew."""
+    record = object.__new__(type(template))
+    for name, value in fields.items():
+        object.__setattr__(record, name, value)
+    return record
 
 
 def is_flat(tree: Any) -> bool:
@@ -29,10 +36,10 @@ def with_numbers_replaced(tree: Any, replace: Callable[[Any], Tensor]) -> Any:
         return replace(tree)
     if isinstance(tree, (tuple, list)):
         return _sequence_like(tree, [with_numbers_replaced(branch, replace) for branch in tree])
-    if (named := tree if isinstance(tree, dict) else _fields(tree)) is None:
+    if (named := tree if isinstance(tree, dict) else fields_of(tree)) is None:
         return tree
     found = {key: with_numbers_replaced(branch, replace) for key, branch in named.items()}
-    return found if isinstance(tree, dict) else type(tree)(**found)
+    return found if isinstance(tree, dict) else _record_like(tree, found)
 
 
 def has_numbers(tree: Any) -> bool:
@@ -40,7 +47,7 @@ def has_numbers(tree: Any) -> bool:
         return False
     if isinstance(tree, (tuple, list)):
         return any(has_numbers(branch) for branch in tree)
-    if (named := tree if isinstance(tree, dict) else _fields(tree)) is None:
+    if (named := tree if isinstance(tree, dict) else fields_of(tree)) is None:
         return isinstance(tree, (bool, int, float, complex))
     return any(has_numbers(branch) for branch in named.values())
 
@@ -56,7 +63,7 @@ def leaves(name: str, tree: Any) -> list[Tensor]:
     if tree is None:
         return []
     if not isinstance(tree, (tuple, list, dict)):
-        if (fields := _fields(tree)) is not None:
+        if (fields := fields_of(tree)) is not None:
             return leaves(name, fields)
         raise TypeError(
             f"{name}: expected tensors, alone or in tuples, lists, dicts and dataclasses, "
@@ -74,8 +81,8 @@ def rebuild(template: Any, given: Iterator[Any]) -> Any:
         return _sequence_like(template, [rebuild(branch, given) for branch in template])
     if isinstance(template, dict):
         return {key: rebuild(branch, given) for key, branch in template.items()}
-    if not isinstance(template, Tensor) and (fields := _fields(template)) is not None:
-        return type(template)(**rebuild(fields, given))
+    if not isinstance(template, Tensor) and (fields := fields_of(template)) is not None:
+        return _record_like(template, rebuild(fields, given))
     return None if template is None else next(given)
 
 
@@ -102,15 +109,15 @@ def same_structure(template: Any, tree: Any) -> bool:
             and len(tree) == len(template)
             and all(same_structure(template[i], tree[i]) for i in range(len(tree)))
         )
-    if not isinstance(template, Tensor) and (fields := _fields(template)) is not None:
-        return type(tree) is type(template) and same_structure(fields, _fields(tree))
+    if not isinstance(template, Tensor) and (fields := fields_of(template)) is not None:
+        return type(tree) is type(template) and same_structure(fields, fields_of(tree))
     return tree is None if template is None else isinstance(tree, Tensor)
 
 
 def _ordered_leaves(template: Any, tree: Any) -> list[Tensor]:
     if not isinstance(template, (tuple, list, dict)):
-        if not isinstance(template, Tensor) and (fields := _fields(template)) is not None:
-            return _ordered_leaves(fields, _fields(tree))
+        if not isinstance(template, Tensor) and (fields := fields_of(template)) is not None:
+            return _ordered_leaves(fields, fields_of(tree))
         return [] if template is None else [tree]
     found = []
     for key in template if isinstance(template, dict) else range(len(template)):
@@ -136,5 +143,5 @@ def signature(tree: Any, first_dim: int = 0) -> Any:
     if isinstance(tree, dict):
         return dict, *[(key, signature(branch, first_dim)) for key, branch in tree.items()]
     if not isinstance(tree, (tuple, list)) and tree is not None:
-        return type(tree), signature(_fields(tree), first_dim)
+        return type(tree), signature(fields_of(tree), first_dim)
     return type(tree), *[signature(branch, first_dim) for branch in tree or ()]

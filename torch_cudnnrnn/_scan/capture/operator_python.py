@@ -120,7 +120,9 @@ class OperatorPython:
         code = frame.f_code
         if event != "call" or self._is_collecting or code in self._seen:
             return
-        if not _is_users(code) or not _is_recorded(frame):
+        # Torch's dataclasses have code that lies in no file.
+        is_torchs = str(frame.f_globals.get("__name__")).startswith("torch.")
+        if is_torchs or not _is_users(code) or not _is_recorded(frame):
             return
         self._seen.add(code)
         self._made_inside.update(c for c in code.co_consts if isinstance(c, types.CodeType))

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._core.private import transient_buffers, version_of
+from ..._core.copying import globals_named_by, is_helper_of
+from ..._core.private import has_plain_storage, transient_buffers, version_of
 from ..errors import is_users
+from ..trees import fields_of
 
 _ABSENT = object()
 _MOST_ITEMS = 256  # A longer list or dict holds data, and is not searched.
@@ -38,6 +40,12 @@ def write(slot: Slot, value: Any) -> None:
         setattr(slot.owner, slot.key, value)
 
 
+def _is_data(value: Any, function: types.FunctionType) -> bool:
+    """Other globals would lead to all of the program."""
+    is_own = type(value).__module__ == function.__module__
+    return is_own or isinstance(value, (nn.Module, dict, list, types.SimpleNamespace))
+
+
 def _parts(value: Any) -> Any:
     if isinstance(value, nn.Module):
         return [part for name, part in vars(value).items() if name not in _OF_EVERY_MODULE]
@@ -48,14 +56,12 @@ def _parts(value: Any) -> Any:
     if isinstance(value, types.MethodType):
         return value.__self__, value.__func__
     if isinstance(value, types.FunctionType):
-        cells, code = [], value.__code__
+        cells = []
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # It is empty.
                 cells.append(cell.cell_contents)
-        names = code.co_names if is_users(code.co_filename) else ()
-        named = [value.__globals__.get(name) for name in names]
-        # Other globals would lead to all of the program.
-        named = [n for n in named if isinstance(n, (nn.Module, dict, list, types.SimpleNamespace))]
+        named = globals_named_by(value).values() if is_users(value.__code__.co_filename) else ()
+        named = [each for each in named if is_helper_of(each, value) or _is_data(each, value)]
         return *cells, *named, value.__defaults__
     return getattr(value, "__dict__", {}).values()
 
@@ -82,7 +88,9 @@ def tensors_in(value: Any) -> list[Tensor]:
     """Gives none unless it is made of plain tensors alone."""
     if type(value) is Tensor:
         return [value] if value.layout == torch.strided else []
-    found = [tensors_in(part) for part in value] if isinstance(value, (tuple, list)) else []
+    named = value if isinstance(value, dict) else fields_of(value)
+    parts = value if isinstance(value, (tuple, list)) else (named or {}).values()
+    found = [tensors_in(part) for part in parts]
     return [tensor for part in found for tensor in part] if all(map(len, found)) else []
 
 
@@ -107,7 +115,9 @@ class Snapshot:
             v for _, _, before in self._found for _, v in _items(before) if type(v) is Tensor
         ]
         self._versions = {id(tensor): version_of(tensor) for tensor in tensors}
-        self._values = {id(tensor): tensor.clone() for tensor in tensors if with_values}
+        self._values = {
+            id(tensor): tensor.clone() for tensor in tensors if with_values or tensor.is_inference()
+        }
         self._before: dict[tuple[int, Any], Any] = {}
         self._written: list[Tensor] = []
 
@@ -139,6 +149,12 @@ class Snapshot:
             (holder.update if isinstance(holder, dict) else holder.extend)(before)
         return bool(changed)
 
+    def _is_written(self, tensor: Tensor) -> bool:
+        if tensor.is_inference() and has_plain_storage(tensor) and not tensor.is_meta:
+            old = self._values[id(tensor)]  # It counts no writes.
+            return bool(((tensor != old) & ((old == old) | (tensor == tensor))).any())
+        return self._versions[id(tensor)] != version_of(tensor)
+
     def changed_slots(self) -> list[Slot] | None:
         """Gives those that hold new or rewritten tensors, or None if nothing at all has changed."""
         slots, is_changed = [], False
@@ -148,8 +164,7 @@ class Snapshot:
             written = [
                 key
                 for key, new in _items(holder)
-                if type(new) is Tensor
-                and self._versions.get(id(new), version_of(new)) != version_of(new)
+                if id(new) in self._versions and self._is_written(new)
             ]
             is_changed = is_changed or bool(keys or written) or len(old) != len(holder)
             if isinstance(holder, list) and len(old) != len(holder):

@@ -10,7 +10,7 @@ from torch.nn import functional
 from ..._core.arguments import Call
 from ..._core.call import Layout, layer_by_layer, plain_call, replace
 from ..._core.native import ops
-from ..._core.private import any_autocast, transforms_active
+from ..._core.private import any_autocast, autocast_is_on, transforms_active
 from ..._reference.rnn import reference
 from ..._reference.stand_by import TORCH_CELLS
 from ..gpu_switch import kernels_are_on
@@ -110,6 +110,8 @@ def _solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     is_vector = B.dim() == 1 or B.shape == A.shape[:-1]
     if transforms_active() or not (A.numel() and B.numel()) or (is_vector and not left):
         return torch.linalg.solve(A, B, left=left)  # type: ignore[no-any-return]
+    if autocast_is_on(A.device.type) and A.is_cpu:  # There autocast solves in float32.
+        A, B = (t.to(torch.promote_types(t.dtype, torch.float32)) for t in (A, B))
     if is_vector:
         return _Solve.apply(A, B.unsqueeze(-1)).squeeze(-1)  # type: ignore[no-any-return]
     return _Solve.apply(A, B) if left else _Solve.apply(A.mT, B.mT).mT  # type: ignore[no-any-return]

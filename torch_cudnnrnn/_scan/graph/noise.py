@@ -15,6 +15,8 @@ from ..._core.private import assert_in_graph
 from ..sizes import Sizes, resolved
 
 _GAMMA_TRIES = 8  # All of them fail less than once in 10^10 draws, which then gives the mode.
+# Beyond these, the work that our methods waste outweighs a call of torch's at each step.
+_MOST_GAMMAS, _MOST_RACES = 512, 4
 
 
 class Draw(NamedTuple):
@@ -129,16 +131,21 @@ def multinomial(draw: Drawer, weights: Tensor, count: int, replacement: bool = F
         return NotImplemented
     if count < 1 or (count > weights.shape[-1] and not replacement):
         return NotImplemented
+    if replacement and count > _MOST_RACES:
+        return NotImplemented
     rates = _exact(weights).unsqueeze(-2)
     is_valid = ((rates >= 0) & (rates < torch.inf)).all(-1) & (rates > 0).any(-1)
     require(is_valid, "multinomial: expected finite weights of at least 0, and one above 0")
+    rates = rates / rates.amax(-1, keepdim=True)  # so that no speed overflows
     rates = rates.expand(*weights.shape[:-1], count if replacement else 1, -1)
     speeds = torch.where(rates > 0, rates / -_like(draw, rates, "uniform_").log(), -1)
     return speeds.argmax(-1) if replacement or count == 1 else speeds.topk(count)[1].squeeze(-2)
 
 
-def gamma(draw: Drawer, concentration: Tensor) -> Tensor:
+def gamma(draw: Drawer, concentration: Tensor) -> Any:
     """Marsaglia and Tsang's method, which accepts at least 95% of its tries."""
+    if concentration.numel() > _MOST_GAMMAS:
+        return NotImplemented
     alpha = _exact(concentration)
     mode = torch.where(alpha < 1, alpha + 1, alpha) - 1 / 3
     tries = mode.expand(_GAMMA_TRIES, *mode.shape).movedim(0, -1)
@@ -153,8 +160,10 @@ def gamma(draw: Drawer, concentration: Tensor) -> Tensor:
     return found.to(concentration.dtype).clamp(min=torch.finfo(concentration.dtype).tiny)
 
 
-def dirichlet(draw: Drawer, concentration: Tensor) -> Tensor:
+def dirichlet(draw: Drawer, concentration: Tensor) -> Any:
     """Small concentrations give gammas that only float64 can tell apart."""
+    if concentration.numel() > _MOST_GAMMAS:
+        return NotImplemented
     parts, limits = gamma(draw, concentration.double()), torch.finfo(concentration.dtype)
     shares = (parts / parts.sum(-1, keepdim=True)).to(concentration.dtype)
     return shares.clamp(limits.tiny, 1 - limits.eps / 2)

@@ -387,14 +387,15 @@ OPERATORS: dict[str, Operator] = {
     "native_dropout": Operator(draw=noise.dropout, many_steps=False),
     "bernoulli": Operator(draw=noise.bernoulli, many_steps=False),
     "normal": Operator(draw=noise.normal, many_steps=False),
-    "multinomial": Operator(draw=noise.multinomial, many_steps=False),
-    "_standard_gamma": Operator(draw=noise.gamma, many_steps=False),
-    "_sample_dirichlet": Operator(draw=noise.dirichlet, many_steps=False),
+    "multinomial": _kernel(draw=noise.multinomial, lower=movements.in_torch),
+    "_standard_gamma": _kernel(draw=noise.gamma, lower=movements.in_torch),
+    "_sample_dirichlet": _kernel(draw=noise.dirichlet, lower=movements.in_torch),
     **_rows("randint randint_like", Operator(draw=noise.integers, many_steps=False)),
     # No bounded number of plain draws would do for these.
     **_rows("poisson binomial", _kernel(lower=movements.in_torch)),
 }
 AS_WRITTEN = _kernel()
+_REPLACED = ("view", "_linalg_solve_ex", "_linalg_slogdet")  # before a recording sees them
 
 
 @functools.lru_cache(maxsize=4096)
@@ -416,7 +417,7 @@ def may_be_in_a_program(op: Any) -> bool:
     row = OPERATORS.get(name_of(op).removesuffix("_")) or row_of(op)
     rules = row.expand, row.expand_for_program, row.fills, row.draw, row.lower, row.requires
     is_rewritten = row.expand_at_once or row.decomposes or row.reshapes
-    return any(rules) or bool(is_rewritten) or name_of(op) == "view"
+    return any(rules) or bool(is_rewritten) or name_of(op) in _REPLACED
 
 
 def makes_a_shape_from_data(op: Any, args: Any) -> bool:

@@ -21,6 +21,7 @@ Placed = Sequence[tuple[Tensor, int]]  # each with the dimension that is taken f
 _KEEP_DIMS = {"clone", "_to_copy", "cat", "repeat", "native_layer_norm"}
 _LAYERS = {"torch_cudnnrnn.rnn", "torch_cudnnrnn.rnn_forward"}
 _REDUCE = {"sum", "mean", "amax", "amin", "logsumexp"}
+_MERGES = {"view", "_unsafe_view", "repeat"}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv"}
 
 
@@ -32,6 +33,8 @@ class Follower(Onlooker):
         self._alive: list[Any] = []  # so that no id is used twice
         self.lost: set[Dim] = set()  # They went into an operation with no rule.
         self.consumed: set[Dim] = set()  # They were indexed, or contracted.
+        self._merged: dict[int, set[int]] = {}  # the lengths that the batch is a factor of
+        self.likely: list[Any] = []  # links that may help to find the batch, but prove nothing
         self.made: list[Tensor] = []
         self.rejoins_rows = False  # A step may take the batch apart, and stack it again.
 
@@ -49,14 +52,20 @@ class Follower(Onlooker):
         return set().union(*[dims for dims in found if dims & classes])
 
     def batch_dims(self, tensors: Tensors, known: Sequence[tuple[Tensor, int | None]]) -> Dims:
-        """Where it has lost the batch, it goes by length, unless that is a statistic's only one."""
+        """Where it has lost the batch it goes by length, but for what may be a statistic."""
+        for link in self.likely:
+            self.link(*link)
         batch = {self.find((id(t), dim)) for t, dim in known if dim is not None and t.dim()}
         others = self.beside(batch)
+        is_a_width = any(
+            t.shape.count(self._batch) > (type(t) is Tensor) for t in (*self._alive, *self.made)
+        )
 
         def dim_of(tensor: Tensor) -> int | None:
             dims = [dim for dim, size in enumerate(tensor.shape) if size == self._batch]
             classes = {dim: self.find((id(tensor), dim)) for dim in dims}
-            possible = [dim for dim in dims if classes[dim] not in others and tensor.dim() > 1]
+            possible = [dim for dim in dims if classes[dim] not in others]
+            possible *= tensor.dim() > 1 or not is_a_width
             return (*[dim for dim in dims if classes[dim] in batch], *possible, None)[0]
 
         return tuple(map(dim_of, tensors))
@@ -77,6 +86,22 @@ class Follower(Onlooker):
                 if size == self._batch > piece.shape[dim] > 1:
                     self._join(whole, dim, piece, dim)
 
+    def _follow_merged(self, name: str, given: Tensors, made: Tensors) -> None:
+        lengths = set().union(*[self._merged.get(id(tensor), ()) for tensor in given])
+        for out in made:
+            if name in _MERGES and self._batch in given[0].shape and self._batch not in out.shape:
+                lengths |= {n for n in out.shape if n % self._batch == 0} - {*given[0].shape}
+            if found := lengths.intersection(out.shape):
+                self._merged[id(out)] = found
+
+    def refuse_merged(self, tensor: Tensor, owner: str, masks: Masks) -> None:
+        """Takes a tensor in which no dimension is the batch."""
+        if self._batch > 1 and id(tensor) in self._merged:
+            raise ValueError(
+                f"{'lengths' if masks.padded else 'resets'}: expected the batch as a dimension of "
+                f"its own in {owner}, got it merged with another in {list(tensor.shape)}"
+            )
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         given, made = (
@@ -84,10 +109,13 @@ class Follower(Onlooker):
         )
         self._alive += given
         self.made += made
+        self._follow_merged(name_of(op), given, made)
         self.rejoins_rows |= name_of(op) in ("stack", "cat") and len(args[0]) == self._batch
         links = list(_links(name_of(op), op, args, given, made))
         for link in links:
             self.link(*link)
+        if made and given and not links:
+            self.likely += _likely_links(name_of(op), given, made)
         if made and name_of(op) in ("slice", "split", "split_with_sizes"):
             self._join_pieces(given[0], made)
         elif made and name_of(op) == "cat":
@@ -139,6 +167,16 @@ def _links(name: str, op: Any, args: Any, given: Tensors, made: Tensors) -> Iter
         yield from _from_the_right(x, out)
 
 
+def _likely_links(name: str, given: Tensors, made: Tensors) -> Iterator[Any]:
+    """Most operators that have no rule keep the leading dimensions of what they work on."""
+    x = given[-1] if name == "index" else given[0]
+    for out in made:
+        for dim in range(min(x.dim(), out.dim())):
+            if x.shape[dim] != out.shape[dim] or (dim and "convolution" in name):
+                break
+            yield x, dim, out, dim
+
+
 def _is_dense_product(name: str, args: Any) -> bool:
     return name in _PRODUCTS and all(map(has_plain_storage, args[-2:]))
 
@@ -162,26 +200,31 @@ def with_batch_found(
     """The batch is what the step lines up with the inputs' first dimension, or with the only one
     of its length in a state. Where that leaves a choice, it is the first."""
     follower, _, ys = _followed(step, batch, states, xs)
+    for link in follower.likely:
+        follower.link(*link)
     sure = {follower.find((id(x), 0)) for x in xs if x.dim() > 1}
+    others = follower.beside(sure) - sure
     sure |= {
         follower.find((id(state), state.shape.index(batch)))
         for state in states
         if state.shape.count(batch) == 1
-    }
+    } - others
     # A vector that is added to the last dimension is more likely features that all rows share.
     known = sure | {follower.find((id(x), 0)) for x in xs if x.dim()}
 
-    def dim_of(tensor: Tensor) -> int | None:
-        dims = [dim for dim, size in enumerate(tensor.shape) if size == batch]
-        lined_up = [
-            dim
-            for dim in dims
-            if follower.find((id(tensor), dim)) in (sure if dim == tensor.dim() - 1 else known)
-        ]
-        return (*lined_up, *dims, None)[0]
+    def dims_of(tensor: Tensor) -> list[int]:
+        return [dim for dim, size in enumerate(tensor.shape) if size == batch]
 
-    of_states, of_outputs = (tuple(map(dim_of, tensors)) for tensors in (states, ys))
-    if not any(of_states) and not any(of_outputs):
+    def dim_of(tensor: Tensor) -> int | None:
+        found = {dim: follower.find((id(tensor), dim)) for dim in dims_of(tensor)}
+        lined_up = [d for d in found if found[d] in (sure if d == tensor.dim() - 1 else known)]
+        return (*lined_up, *[dim for dim in found if found[dim] not in others], None)[0]
+
+    of_states = tuple(map(dim_of, states))
+    if all(dim is None for dim in of_states):
+        return masks
+    of_outputs = tuple([(*dims_of(y), None)[0] if (d := dim_of(y)) is None else d for y in ys])
+    if {*of_states, *of_outputs} == {0}:
         return masks
     return masks._replace(of_states=of_states, of_outputs=of_outputs)
 
@@ -199,6 +242,9 @@ def following_the_batch(step: FlatStep, masks: Masks) -> FlatStep:
             return step(states, xs)
         is_first = False
         follower, new, ys = _followed(step, batch, states, xs)
+        for index, state in enumerate(new):
+            if masks.dim_of(index) is None:
+                follower.refuse_merged(state, f"state {index}", masks)
         dims = masks.of_outputs or [batch_dim(y, batch) for y in ys]
         outputs = [
             (y, dim) for y, dim in zip(ys, dims, strict=True) if masks.padded and dim is not None

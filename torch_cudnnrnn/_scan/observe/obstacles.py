@@ -42,7 +42,7 @@ class Obstacles:
 
     def __init__(self, step: FlatStep, trial: bool) -> None:
         self._step, self._noise = step, TrialNoise() if trial else None
-        self._has_run = False
+        self._has_run = self.has_dropped_a_write = False
         self._found: dict[str, NotNativeError] = {}
         self._operations: list[_Operation] = []
         self._alive: list[Any] = []  # so that no storage's identity is used twice
@@ -95,6 +95,7 @@ class Obstacles:
         if self._noise is None:
             result = op(*args, **kwargs)
         else:
+            self.has_dropped_a_write |= bool(outside)
             copies = {id(tensor): tensor.clone() for tensor in outside}
             named = {key: copies.get(id(value), value) for key, value in kwargs.items()}
             result = self._noise.run(op, [copies.get(id(arg), arg) for arg in args], named)

@@ -79,9 +79,6 @@ class Builder:
         buffer = Buffer(Role.FIXED, (count,), torch.float32, Positions(count))
         return self.outside(buffer).reshape(shape)
 
-    def table(self, counts: list[int]) -> Value:
-        return self.outside(Buffer(Role.FIXED, (len(counts),), torch.float32, Constants(counts)))
-
     def emit(self, operation: str, dtype: torch.dtype, result: View, *inputs: View) -> None:
         if len(result.shape) > MOST_RANK:
             raise UnsupportedError(f"has more than {MOST_RANK} dimensions")

@@ -34,6 +34,9 @@ def _to_the_end(x: Value, dim: int) -> Value:
     return x.permute([*[d for d in range(len(x.shape)) if d != dim], dim])
 
 
+_MOST_SELECTIONS = 200_000  # for all the rows and lines
+
+
 def _ranked(x: Value) -> Value:
     return x if x.shape else x.reshape((1,))
 
@@ -109,6 +112,8 @@ def _written(x: Value, dim: int, places: Value, values: Any, adds: bool) -> Valu
     """The floats `places` and the values broadcast to x's shape, but for their length in `dim`."""
     length, count = x.shape[dim], places.shape[dim]
     if typical(count) > 1 and typical(count) * typical(length) > _MOST_COMPARISONS:
+        raise QuickerInTorchError
+    if typical(count) > 4 and typical(count * math.prod(x.shape)) > _MOST_SELECTIONS:
         raise QuickerInTorchError
     if not isinstance(values, Value):
         number = torch.full((), values, dtype=x.dtype, device="cpu").item()

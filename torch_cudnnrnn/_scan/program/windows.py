@@ -17,6 +17,7 @@ from .views import Span, replaced
 # Torch's convolution copies no windows. That outweighs a call beyond so many elements in a lone
 # row, or twice as many in each of several, which threads can share out.
 _MOST_COPIED = 200_000
+_MOST_SEARCHED = 20_000  # A maximum and its position take several passes over the windows.
 
 
 class _Slide(NamedTuple):
@@ -47,6 +48,11 @@ def _slides(rank: int, *settings: Any) -> list[_Slide]:
     return [*map(_Slide, *[found * rank if len(found) == 1 else found for found in lists])]
 
 
+def _not_beyond(elements: int, shape: Sequence[int]) -> None:
+    if typical(math.prod(shape)) > elements:
+        raise QuickerInTorchError
+
+
 def _amounts(x: Value, dim: int, before: int, after: int) -> list[int]:
     return [0, 0] * (len(x.shape) - 1 - dim) + [before, after]
 
@@ -73,6 +79,7 @@ def _added_up(pieces: Value, dim: int, length: int, slide: _Slide) -> Value:
         order = [*range(dim + 1), last, *range(dim + 1, last)]
         line = pieces.permute(order).reshape(replaced(pieces.shape[:last], dim, covered))
     else:
+        _not_beyond(_MOST_COPIED, replaced(pieces.shape, dim, covered + margin))
         zeros = filled(pieces, replaced(pieces.shape, dim, covered + margin))
         spread = slice_scatter(zeros, pieces, dim, margin, covered, slide.stride)
         line = total(spread.skewed(dim, margin, slide.dilation), [last])
@@ -205,6 +212,7 @@ def max_pool(
 ) -> tuple[Value, Value]:
     slides = _slides(2, size, stride or size, padding, dilation)
     places, windows = _places(x, slides, ceil), _windows(x, slides, -math.inf, ceil)
+    _not_beyond(_MOST_SEARCHED, windows.shape)
     best = _of_each_window(largest, windows)
     # Torch takes the first of equal numbers, but the last NaN.
     first = _of_each_window(least, where(equal(windows, best), places, math.inf))
@@ -230,9 +238,11 @@ def _divisors(
     lines = []
     for slide, length in zip(slides, x.shape[-2:], strict=True):
         margin = slide.padding * counts_padding
-        starts = [i * slide.stride - slide.padding for i in range(slide.count(length, ceil_mode))]
-        counts = [min(s + slide.size, length + margin) - max(s, -margin) for s in starts]
-        lines.append(x.builder.table(counts))
+        starts = (
+            x.builder.positions((slide.count(length, ceil_mode),)) * slide.stride - slide.padding
+        )
+        ends = x.builder.apply("minimum", starts + slide.size, length + margin)
+        lines.append(ends - x.builder.apply("maximum", starts, -margin))
     return unsqueezed(lines[0], 1) * lines[1]
 
 

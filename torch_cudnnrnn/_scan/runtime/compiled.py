@@ -68,7 +68,8 @@ private.share_floats_between_bodies(whole_scan.name())
 class _Compiled(Source):
     def step_for_loop(self, problem: NotNativeError) -> FlatStep:
         if CHANGES_OUTSIDE in str(problem):
-            raise RuntimeError(f"scan: under torch.compile this would be lost: {problem}")
+            advice = "Write `a = a + b` for `a += b`."
+            raise RuntimeError(f"scan: under torch.compile this would be lost: {problem}. {advice}")
         return super().step_for_loop(problem)
 
 

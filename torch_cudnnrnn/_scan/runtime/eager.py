@@ -14,7 +14,7 @@ from ..capture.slots import Snapshot
 from ..errors import NotNativeError
 from ..graph.gradients import undisturbed
 from ..graph.trial_noise import TrialNoise
-from ..masks import Masks
+from ..masks import Masks, still_running
 from ..python_loop import Flattened, code_of, run_loop
 from ..trees import FlatStep, Tensors, rebuild
 from .flat_scan import Fallback, flat_scan, in_the_loop, loop_step
@@ -44,7 +44,7 @@ class _Start:
         # A cache may have been filled for good since the problem was found.
         needs_a_change = not (problem.writes_its_state or problem.has_settled)
         while problem.settling and len(self._outputs) < _MOST_FIRST_STEPS:
-            if len(self.xs[0]) < 2:
+            if len(self.xs[0]) < 2 or self.have_all_ended():
                 self.is_cut_short = True
                 break
             snapshot = Snapshot(self._call.step)
@@ -53,6 +53,7 @@ class _Start:
             if (slots := snapshot.changed_slots()) is None and needs_a_change:
                 break
             if self._finder.steps_left:
+                needs_a_change = False
                 continue
             rows, masks = self._finder.rows, self._finder.masks
             lifted = Lifted(self._call, slots or [], rows, self.states, self.xs, masks)
@@ -62,6 +63,15 @@ class _Start:
             except NotNativeError as raised:
                 problem, needs_a_change = raised.anew(problem.line), True
         return problem
+
+    def have_all_ended(self) -> bool:
+        if not (self._finder.masks.until and self._outputs):
+            return False
+        return not still_running(self._finder.masks, self.states, [x[0] for x in self.xs]).any()
+
+    def with_zeros(self) -> list[Tensor]:
+        rest = [y.new_zeros(len(self.xs[0]), *y.shape) for y in self._outputs[0]]
+        return self.with_outputs([*self.states, *rest])
 
     def _take_one(self) -> None:
         first, rest = (-1, slice(-1)) if self._call.reverse else (0, slice(1, None))
@@ -121,6 +131,8 @@ class _Settling(UsersStep):
         step = loop_step(self, fallback)
         start = _Start(self.call, step, self._finder, states, xs)
         found = start.settled(problem, strict)
+        if start.have_all_ended():
+            return start.with_zeros()
         if isinstance(found, Lifted):
             history.has_worked, history.futile = True, None
             try:

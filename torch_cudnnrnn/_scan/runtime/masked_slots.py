@@ -110,8 +110,15 @@ class SlotFinder:
         known: list[Any] = [(x, 0) for x in inputs[: masks.own(len(inputs), len(states))]]
         known += [(state, masks.dim_of(i)) for i, state in enumerate(states)]
         found = [(slot, follower.batch_dims(tensors_in(read(slot)), known)) for slot in slots]
+        for slot, dims in found:
+            is_state = is_followed and any(
+                map(follower.has_read, tensors_in(snapshot.before(slot)))
+            )
+            for tensor, dim in zip(tensors_in(read(slot)), dims, strict=True):
+                if dim is None and is_state:
+                    follower.refuse_merged(tensor, f"the attribute {slot.key}", masks)
         self.rows = [(slot, dims) for slot, dims in found if any(d is not None for d in dims)]
-        self.steps_left = self.steps_left - 1 if self.rows else 0
+        self.steps_left = self.steps_left - 1 if slots else 0
         if self._reverse:
             self._check_starts(snapshot, follower.has_read if is_followed else None, pads)
         if not (self.rows and is_masked):

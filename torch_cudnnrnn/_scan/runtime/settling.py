@@ -7,6 +7,7 @@ those tensors are lifted into the state, and afterwards they are put back.
 from __future__ import annotations  # Dynamo cannot evaluate those of inner functions
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..._core.listening import note
+from ..._core.private import storage_identity
 from ..call import ScanCall
 from ..capture.explicit import ExplicitStep, Operands
 from ..capture.slots import Slot, Snapshot, overwrite, read, write
@@ -95,6 +97,11 @@ class Lifted(UsersStep):
             graph, _ = found = self._traced(insist)
         if graph.writes_what_it_returned:
             raise NotNativeError(f"it {WRITES_ITS_STATE}, which it also returns as another result")
+        others = Counter(map(storage_identity, (*self.states, *self._xs, *found[1].tensors)))
+        if any(others[storage_identity(self.states[i])] > 1 for i in graph.written):
+            raise NotNativeError(f"it {WRITES_ITS_STATE}, whose memory it also reads another way")
+        if self._given[1].until and any(i >= self._own_count for i in graph.written):
+            raise NotNativeError("with until, it changes an attribute in place")
         self._graph, self._operands = found
 
     def _traced(self, insist: bool) -> tuple[Any, Operands]:

@@ -101,8 +101,12 @@ def with_all_obstacles(
     if step is None or problem.quiet or private.lacking_for_plans():
         return problem
     obstacles = Obstacles(step, trial=True)
-    with torch.no_grad(), listening(None):
-        run_loop(masked(obstacles, masks), states, [x[:1] for x in xs], False)
+    try:
+        with torch.no_grad(), listening(None):
+            run_loop(masked(obstacles, masks), states, [x[:1] for x in xs], False)
+    except Exception:
+        if not obstacles.has_dropped_a_write:  # Otherwise the trial itself may be to blame.
+            raise
     return obstacles.beside(problem)
 
 
