@@ -421,6 +421,12 @@ def _assumed_true(valid: Tensor) -> bool:
     return True
 
 
+def _shaped_like(results: Any, states: Any) -> Any:
+    """On fake tensors, torch 2.11's LSTM gives its states a dimension too many."""
+    output, h, c = results
+    return output, h.reshape(states[0].shape), c.reshape(states[1].shape)
+
+
 def _variable(data: Tensor, requires_grad: bool = False) -> Tensor:
     return data.detach().requires_grad_() if requires_grad else data.detach()
 
@@ -485,6 +491,11 @@ def tracing_all_python(
                 else arg
                 for i, arg in enumerate(args)
             ]
+        if function.value is torch.lstm and not isinstance(args[1], for_scan("TensorVariable")):
+            given = [original(function, tx, args, kwargs), args[1]]
+            return (
+                for_scan("SourcelessBuilder").create(tx, _shaped_like).call_function(tx, given, {})
+            )
         if function.value is not torch._is_all_true:
             return original(function, tx, args, kwargs)
         ours = for_scan("SourcelessBuilder").create(tx, _assumed_true)
@@ -527,8 +538,26 @@ def tracing_all_python(
         replaced_on_this_thread(for_scan("trace_rules"), "is_callable_allowed", is_allowed),
         replaced_on_this_thread(for_scan("trace_rules"), "lookup_inner", rule_for),
         replaced_on_this_thread(for_scan("higher_order_ops"), "dynamo_enable_grad", grad_mode),
+        _tracing_transposes(),
     ):
         yield fetchers
+
+
+def _tracing_transposes() -> Any:
+    """Torch 2.11 would take `weight.T` for one more tensor from outside the step."""
+    variable = for_scan("TensorVariable")
+    if "var_getattr" not in vars(variable):
+        return contextlib.nullcontext()
+
+    def member(original: Any, tensor: Any, tx: Any, name: str) -> Any:
+        source = tensor.source
+        tensor.source = None if name in ("T", "mT", "H", "mH", "real", "imag") else source
+        try:
+            return original(tensor, tx, name)
+        finally:
+            tensor.source = source
+
+    return replaced_on_this_thread(variable, "var_getattr", member)
 
 
 def tracing_changes_to(ids: Collection[int]) -> Any:

@@ -44,7 +44,7 @@ def with_length(step: Any, init: Any, xs: Any, length: Any, time_dim: int = 0) -
             raise ValueError("xs: expected at least one tensor, or a length, got neither")
         return step, xs
     is_int = isinstance(length, (int, torch.SymInt))
-    if not is_int and (isinstance(length, (Tensor, list, tuple)) or getattr(length, "shape", ())):
+    if not is_int and (isinstance(length, (Tensor, list, tuple)) or getattr(length, "ndim", 0) > 0):
         raise TypeError(
             f"length: expected the number of steps, got a {type(length).__name__}. "
             "For one number per sequence, pass lengths."

@@ -13,7 +13,7 @@ FlatStep = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 
 def fields_of(tree: Any) -> dict[str, Any] | None:
     """Gives a dataclass as a dict."""
-    if not hasattr(type(tree), "__dataclass_fields__"):
+    if tree is None or not hasattr(type(tree), "__dataclass_fields__"):
         return None
     names = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
     return {name: getattr(tree, name) for name in names}

@@ -60,8 +60,8 @@ def _parts(value: Any) -> Any:
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # It is empty.
                 cells.append(cell.cell_contents)
-        named = globals_named_by(value).values() if is_users(value.__code__.co_filename) else ()
-        named = [each for each in named if is_helper_of(each, value) or _is_data(each, value)]
+        found = globals_named_by(value).values() if is_users(value.__code__.co_filename) else ()
+        named = [each for each in found if is_helper_of(each, value) or _is_data(each, value)]
         return *cells, *named, value.__defaults__
     return getattr(value, "__dict__", {}).values()
 
