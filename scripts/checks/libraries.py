@@ -1,7 +1,7 @@
 """Trains with sb3-contrib, torchrl and darts, on stock layers and on ours, and runs other
 libraries' time loops as scans. Prints Markdown.
 
-Installs them beside a CPU-only torch (see torch_matrix.py), and fails if the results differ.
+Installs them beside the newest torch, and fails if the results differ.
 """
 
 import argparse
@@ -46,9 +46,10 @@ def main() -> int:
     parser.add_argument("--loops", nargs="*", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    python = environment_for("cpu-only", "libraries", ["libraries"])
+    python = environment_for("newest", "libraries", ["libraries"])
 
-    heading("Whole training jobs", "library", "how", "seconds", "speed", "difference")
+    if arguments.jobs:
+        heading("Whole training jobs", "library", "how", "seconds", "speed", "difference")
     agree = True
     for job in arguments.jobs:
         names = ["stock", *VARIANTS[job]]

@@ -543,19 +543,23 @@ def tracing_all_python(
         yield fetchers
 
 
+def _transposed(tensor: Tensor, how: str) -> Tensor:
+    if how == "T":
+        return tensor.permute(list(range(tensor.dim()))[::-1])
+    return tensor.adjoint() if how == "mH" else tensor.transpose(-2, -1)
+
+
 def _tracing_transposes() -> Any:
-    """Torch 2.11 would take `weight.T` for one more tensor from outside the step."""
+    """Torch 2.11 would compute `weight.T` outside the step, as one more tensor from there."""
     variable = for_scan("TensorVariable")
     if "var_getattr" not in vars(variable):
         return contextlib.nullcontext()
 
     def member(original: Any, tensor: Any, tx: Any, name: str) -> Any:
-        source = tensor.source
-        tensor.source = None if name in ("T", "mT", "H", "mH", "real", "imag") else source
-        try:
+        if name not in ("T", "mT", "mH") or tensor.source is None:
             return original(tensor, tx, name)
-        finally:
-            tensor.source = source
+        given = [tensor, for_scan("ConstantVariable").create(name)]
+        return for_scan("SourcelessBuilder").create(tx, _transposed).call_function(tx, given, {})
 
     return replaced_on_this_thread(variable, "var_getattr", member)
 
