@@ -440,3 +440,25 @@ def test_until_stops_what_the_sequences_share(steps):
         (_, count), _ = cr.scan(step, init, xs, until=lambda state: state[0][:, 0] >= steps)
         assert count == steps
     assert norm.num_batches_tracked == steps
+
+
+@pytest.mark.filterwarnings("ignore:scan runs this step")
+def test_finding_the_attributes_under_masks_counts_no_step_twice():
+    module, log, resets = Neuron(torch.randn(B, H)), [None] * 300, torch.ones(T, B)
+
+    def logging(h, x):
+        module.latest = h + x
+        log.append(None)
+        return module.latest, h
+
+    def counting(count, x):
+        count += 1
+        return count, module(x)
+
+    cr.scan(logging, torch.zeros(B, H), torch.randn(T, B, H), resets=resets)
+    assert len(log) == 300 + T
+    init = torch.zeros(B, H), torch.zeros(())
+    final, _ = cr.scan(
+        lambda s, x: ((s[0], counting(s[1], x)[0]), x), init, torch.randn(T, B, H), resets=resets
+    )
+    assert final[1] == T

@@ -3,13 +3,13 @@
 from __future__ import annotations  # Dynamo cannot evaluate those of inner functions
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from ..._core import private
-from ..capture.slots import Slot, Snapshot, read, tensors_in, write
+from ..capture.slots import Slot, Snapshot, overwrite, read, tensors_in, write
 from ..masks import Dims, Masks, masked, not_reset, still_running, where_rows
 from ..observe.batch import Follower
 from ..trees import FlatStep, Tensors, rebuild
@@ -104,38 +104,51 @@ class SlotFinder:
         snapshot = Snapshot(self._users_step, with_values=is_masked)
         follower = Follower(len(inputs[-1]))
         is_followed = is_plain and not private.lacking_for_plans()
+        if self.rows:  # An attribute may be the very state, whose use must not count as its own.
+            states = [state.view_as(state) for state in states]
+        shared = [s for i, s in enumerate(states) if is_masked and masks.dim_of(i) is None]
+        earlier = [(private.version_of(state), state.clone()) for state in shared]
         with follower if is_followed else contextlib.nullcontext():
             results = step(states, inputs)
+
+        def was_read(slot: Slot) -> bool:
+            old = tensors_in(snapshot.before(slot))
+            return any(map(follower.has_read, old)) if is_followed else bool(old)
+
         slots = snapshot.changed_slots() or []
         known: list[Any] = [(x, 0) for x in inputs[: masks.own(len(inputs), len(states))]]
         known += [(state, masks.dim_of(i)) for i, state in enumerate(states)]
         found = [(slot, follower.batch_dims(tensors_in(read(slot)), known)) for slot in slots]
         for slot, dims in found:
-            is_state = is_followed and any(
-                map(follower.has_read, tensors_in(snapshot.before(slot)))
-            )
             for tensor, dim in zip(tensors_in(read(slot)), dims, strict=True):
-                if dim is None and is_state:
+                if dim is None and was_read(slot):
                     follower.refuse_merged(tensor, f"the attribute {slot.key}", masks)
         self.rows = [(slot, dims) for slot, dims in found if any(d is not None for d in dims)]
         self.steps_left = self.steps_left - 1 if slots else 0
         if self._reverse:
-            self._check_starts(snapshot, follower.has_read if is_followed else None, pads)
-        if not (self.rows and is_masked):
-            return results
-        snapshot.restore()  # The step is taken again, now that the masks know their slots.
-        return with_slots_masked(step, self.rows, masks)(states, inputs)
+            self._check_starts(snapshot, was_read, pads)
+        if is_masked and any(was_read(slot) for slot, _ in self.rows):
+            snapshot.restore()  # The step is taken again, now that the masks know their slots.
+            for state, (version, value) in zip(shared, earlier, strict=True):
+                if private.version_of(state) != version or state.is_inference():
+                    overwrite(state, value)
+            return with_slots_masked(step, self.rows, masks)(states, inputs)
+        for slot, dims in self.rows if pads else ():
+            inside = still_running(masks, states, inputs)
+            write(slot, _held(read(slot), snapshot.before(slot), dims, inside))
+        return results
 
-    def _check_starts(self, snapshot: Snapshot, has_read: Any, pads: bool) -> None:
+    def _check_starts(
+        self, snapshot: Snapshot, was_read: Callable[[Slot], bool], pads: bool
+    ) -> None:
         unset, self._unset = self._unset, []
         for slot, _ in self.rows:
-            before = snapshot.before(slot)
             if any(slot.owner is other.owner and slot.key == other.key for other in unset):
-                if not has_read or any(map(has_read, tensors_in(before))):
+                if was_read(slot):
                     raise ValueError(
                         f"lengths: with reverse=True, expected the attribute {slot.key} to have a "
                         "value before the first step, for the shorter sequences to start from, "
                         "got none of its shape"
                     )
-            elif pads and self.steps_left and not _all_fit(before, read(slot)):
+            elif pads and self.steps_left and not _all_fit(snapshot.before(slot), read(slot)):
                 self._unset.append(slot)
