@@ -170,7 +170,7 @@ def with_state_passed(module):
 
 
 @pytest.mark.filterwarnings("ignore:scan runs this step")
-@pytest.mark.parametrize("way", ["native", "loop", "watched"])
+@pytest.mark.parametrize("way", ["native", "loop", pytest.param("watched", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("masks", ["lengths", "resets", "lengths resets"])
 @pytest.mark.parametrize("make", [MODULES["a tensor"], InPlace], ids=["rebound", "in place"])

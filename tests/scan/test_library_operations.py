@@ -119,7 +119,7 @@ def test_convolutions_before_between_and_on_cycles(channels, dtype):
     check(step, init, xs, weights, tolerance)
 
 
-@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("batch", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("inputs_learn", [False, True])
 def test_a_large_state_is_cut_into_rows_of_its_own(batch, inputs_learn):
     step, init, xs, weights = selective_scan(T, batch, 16, 1030)

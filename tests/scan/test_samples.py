@@ -28,6 +28,7 @@ def test_native(make, sizes):
     [*library_recurrences.CASES, library_recurrences.gated_delta_rule],
     ids=lambda make: make.__name__,
 )
+@pytest.mark.slow
 @pytest.mark.interpreter  # check-kernels takes these on the emulator, where they are slow.
 def test_steps_as_libraries_write_them(make):
     case = make(5, 3, 4, 6)

@@ -7,6 +7,7 @@ constants and functions that can be found again by name.
 import builtins
 import contextlib
 import dis
+import functools
 import gc
 import importlib.util
 import sys
@@ -37,7 +38,7 @@ def _is_users(code: types.CodeType) -> bool:
 def _is_recorded(frame: Any) -> bool:
     """An operator's own kernel is called from a dispatch mode, and runs again at every step."""
     caller = frame
-    while caller.f_back and (is_users(caller.f_code.co_filename)):
+    while caller.f_back and is_users(caller.f_code.co_filename):
         caller = caller.f_back
     if caller.f_globals.get("__name__", "").startswith("torch.fx."):  # It draws progress bars.
         return False
@@ -99,18 +100,20 @@ class OperatorPython:
         hook = sys.settrace if sys.getprofile() else sys.setprofile
         thread = threading.get_ident()
 
-        def around_collection(phase: str, _: Any) -> None:
-            """Finalizers are no part of the step."""
-            if threading.get_ident() == thread:
+        def note(when: str, phase: str, _: Any) -> None:
+            """Finalizers and the collector's other callbacks are no part of the step."""
+            if phase == when and threading.get_ident() == thread:
                 self._is_collecting = phase == "start"
 
-        gc.callbacks.append(around_collection)
+        first, last = functools.partial(note, "start"), functools.partial(note, "stop")
+        gc.callbacks[:] = first, *gc.callbacks, last
         hook(self._see)
         try:
             yield
         finally:
             hook(None)
-            gc.callbacks.remove(around_collection)
+            gc.callbacks.remove(first)
+            gc.callbacks.remove(last)
         if self._problem:
             raise self._problem.anew()
         if not self.holds():
