@@ -421,6 +421,11 @@ def _assumed_true(valid: Tensor) -> bool:
     return True
 
 
+def _trace_call(tx: Any, function: Any, args: Any, kwargs: Any = None) -> Any:
+    """Has Dynamo trace one of our functions on its own variables."""
+    return for_scan("SourcelessBuilder").create(tx, function).call_function(tx, args, kwargs or {})
+
+
 def _shaped_like(results: Any, states: Any) -> Any:
     """On fake tensors, torch 2.11's LSTM gives its states a dimension too many."""
     output, h, c = results
@@ -492,19 +497,15 @@ def tracing_all_python(
                 for i, arg in enumerate(args)
             ]
         if function.value is torch.lstm and not isinstance(args[1], for_scan("TensorVariable")):
-            given = [original(function, tx, args, kwargs), args[1]]
-            return (
-                for_scan("SourcelessBuilder").create(tx, _shaped_like).call_function(tx, given, {})
-            )
+            return _trace_call(tx, _shaped_like, [original(function, tx, args, kwargs), args[1]])
         if function.value is not torch._is_all_true:
             return original(function, tx, args, kwargs)
-        ours = for_scan("SourcelessBuilder").create(tx, _assumed_true)
-        return ours.call_function(tx, args, kwargs)
+        return _trace_call(tx, _assumed_true, args, kwargs)
 
     def construct(original: Any, cls: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if cls.value is not torch.autograd.Variable:
             return original(cls, tx, args, kwargs)
-        return for_scan("SourcelessBuilder").create(tx, _variable).call_function(tx, args, kwargs)
+        return _trace_call(tx, _variable, args, kwargs)
 
     def rule_for(original: Any, thing: Any, *arguments: Any, **keywords: Any) -> Any:
         """Dynamo refuses this function so as not to validate. It gets the rule of a plain one."""
@@ -559,7 +560,7 @@ def _tracing_transposes() -> Any:
         if name not in ("T", "mT", "mH") or tensor.source is None:
             return original(tensor, tx, name)
         given = [tensor, for_scan("ConstantVariable").create(name)]
-        return for_scan("SourcelessBuilder").create(tx, _transposed).call_function(tx, given, {})
+        return _trace_call(tx, _transposed, given)
 
     return replaced_on_this_thread(variable, "var_getattr", member)
 
@@ -588,8 +589,7 @@ def tracing_branches(guess: Callable[..., Any], assume: Callable[..., bool]) -> 
                 line = getattr(jump.positions, "lineno", None) or tx.lineno
                 if guessed := guess((tx.f_code.co_filename, line), *sides):
                     given = [condition, *map(for_scan("ConstantVariable").create, guessed)]
-                    ours = for_scan("SourcelessBuilder").create(tx, assume)
-                    tx.stack[-1] = ours.call_function(tx, given, {})
+                    tx.stack[-1] = _trace_call(tx, assume, given)
         return original(tx)
 
     return replaced_on_this_thread(for_scan("InstructionTranslatorBase"), "step", step)

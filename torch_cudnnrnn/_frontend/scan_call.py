@@ -16,12 +16,16 @@ def check_flags(**flags: Any) -> None:
             raise TypeError(f"{name}: expected a bool, got {type(flag).__name__}")
 
 
+def check_step(step: Any) -> None:
+    if not callable(step):
+        raise TypeError(f"step: expected a function of (state, x), got {type(step).__name__}")
+
+
 def check_call(
     step: Any, init: Any, xs: Any, least_steps: int = 1
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Returns the leaves of `init` and of `xs`."""
-    if not callable(step):
-        raise TypeError(f"step: expected a function of (state, x), got {type(step).__name__}")
+    check_step(step)
     states, inputs = leaves("init", init), leaves("xs", xs)
     for state in states:
         check_dense("init", state)

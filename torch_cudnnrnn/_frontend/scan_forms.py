@@ -14,7 +14,7 @@ from .._core.listening import listening
 from .._core.private import compiling, dispatch_modes, transforms_active
 from .._scan.graph.trial_noise import TrialNoise
 from .._scan.masks import check_lengths, check_shapes
-from .._scan.python_loop import call_step, check_like, wraps_a_step
+from .._scan.python_loop import call_freely, call_step, check_like, wraps_a_step
 from .._scan.trees import (
     describe,
     has_numbers,
@@ -26,7 +26,7 @@ from .._scan.trees import (
 from .._scan.value_checks import is_captured
 from .inputs import as_step_tensor
 from .packing import map_leaves
-from .scan_call import check_call, check_flags, checked_scan
+from .scan_call import check_call, check_flags, check_step, checked_scan
 
 _FIRST_PIECE = 16  # steps, after which until is first asked whether all have ended
 
@@ -59,15 +59,14 @@ def with_length(step: Any, init: Any, xs: Any, length: Any, time_dim: int = 0) -
             raise ValueError(f"xs: expected {length} steps, as length says, got {list(x.shape)}")
     if inputs:
         return step, xs
-    if not callable(step):
-        raise TypeError(f"step: expected a function of (state, x), got {type(step).__name__}")
-    ticks = torch.zeros(length, dtype=torch.bool, device=_device_of(init))
+    check_step(step)
+    given = _without_numbers(init)
+    ticks = torch.zeros(length, dtype=torch.bool, device=given[0].device if given else None)
     return functools.partial(_without_input, step), ticks
 
 
-def _device_of(tree: Any) -> Any:
-    found = leaves("init", with_numbers_replaced(tree, lambda number: None))  # type: ignore[arg-type,return-value]
-    return found[0].device if found else None
+def _without_numbers(init: Any) -> list[Tensor]:
+    return leaves("init", with_numbers_replaced(init, lambda number: None))  # type: ignore[arg-type,return-value]
 
 
 def swapped(name: str, tree: Any) -> Any:
@@ -77,8 +76,7 @@ def swapped(name: str, tree: Any) -> Any:
 
 def with_tensors(init: Any, xs: Any) -> Any:
     """A float gets the dtype of the call's other real numbers, but at least float32."""
-    given = leaves("init", with_numbers_replaced(init, lambda number: None))  # type: ignore[arg-type,return-value]
-    given += leaves("xs", xs)
+    given = _without_numbers(init) + leaves("xs", xs)
     reals = [tensor.dtype for tensor in given if tensor.is_floating_point()]
     real = functools.reduce(torch.promote_types, [torch.float32, *reals]) if reals else None
 
@@ -91,10 +89,8 @@ def with_tensors(init: Any, xs: Any) -> Any:
 
 def _one_step(step: Any, init: Any, x: Any) -> tuple[Any, Any]:
     """It may give a state that began as a number any dtype and shape."""
-    result = step(init, x)
-    if not isinstance(result, (tuple, list)) or len(result) != 2:
-        raise TypeError(f"step: expected it to return (state, y), got {describe(result)}")
-    return rebuild(init, iter(leaves_like("state", init, result[0]))), result[1]
+    new, y = call_freely(step, init, init, x)
+    return rebuild(init, iter(new)), y
 
 
 def _after_numbers(step: Any, init: Any, xs: Any, reverse: bool, strict: bool) -> tuple[Any, Any]:

@@ -13,15 +13,20 @@ from .masks import Masks, masked, masks_for, still_running, with_masks
 from .trees import FlatStep, Tensors, describe, is_flat, leaves, leaves_like, rebuild
 
 
-def call_step(step: Any, init: Any, state: Any, x: Any) -> tuple[list[Tensor], Any]:
+def call_freely(step: Any, init: Any, state: Any, x: Any) -> tuple[list[Tensor], Any]:
     """The leaves of the new state, in the order of `init`, and y."""
     result = step(state, x)
     if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise TypeError(f"step: expected it to return (state, y), got {describe(result)}")
-    new = leaves_like("state", init, result[0])
+    return leaves_like("state", init, result[0]), result[1]
+
+
+def call_step(step: Any, init: Any, state: Any, x: Any) -> tuple[list[Tensor], Any]:
+    """Also checks that each state keeps its shape, device and dtype."""
+    new, y = call_freely(step, init, state, x)
     for before, after in zip(leaves("init", init), new, strict=True):
         check_like("state", before, after)
-    return new, result[1]
+    return new, y
 
 
 def check_like(name: str, first: Tensor, later: Tensor) -> None:

@@ -34,7 +34,7 @@ class Follower(Onlooker):
         self.lost: set[Dim] = set()  # They went into an operation with no rule.
         self.consumed: set[Dim] = set()  # They were indexed, or contracted.
         self._merged: dict[int, set[int]] = {}  # the lengths that the batch is a factor of
-        self.likely: list[Any] = []  # links that may help to find the batch, but prove nothing
+        self._likely: list[Any] = []  # links that may help to find the batch, but prove nothing
         self.made: list[Tensor] = []
         self.rejoins_rows = False  # A step may take the batch apart, and stack it again.
 
@@ -42,6 +42,10 @@ class Follower(Onlooker):
         while dim in self._parents:
             dim = self._parents[dim]
         return dim
+
+    def trust_likely_links(self) -> None:
+        for link in self._likely:
+            self.link(*link)
 
     def has_read(self, tensor: Tensor) -> bool:
         return any(tensor is given for given in self._alive)
@@ -53,8 +57,7 @@ class Follower(Onlooker):
 
     def batch_dims(self, tensors: Tensors, known: Sequence[tuple[Tensor, int | None]]) -> Dims:
         """Where it has lost the batch it goes by length, but for what may be a statistic."""
-        for link in self.likely:
-            self.link(*link)
+        self.trust_likely_links()
         batch = {self.find((id(t), dim)) for t, dim in known if dim is not None and t.dim()}
         others = self.beside(batch)
         is_a_width = any(
@@ -115,7 +118,7 @@ class Follower(Onlooker):
         for link in links:
             self.link(*link)
         if made and given and not links:
-            self.likely += _likely_links(name_of(op), given, made)
+            self._likely += _likely_links(name_of(op), given, made)
         if made and name_of(op) in ("slice", "split", "split_with_sizes"):
             self._join_pieces(given[0], made)
         elif made and name_of(op) == "cat":
@@ -200,8 +203,7 @@ def with_batch_found(
     """The batch is what the step lines up with the inputs' first dimension, or with the only one
     of its length in a state. Where that leaves a choice, it is the first."""
     follower, _, ys = _followed(step, batch, states, xs)
-    for link in follower.likely:
-        follower.link(*link)
+    follower.trust_likely_links()
     sure = {follower.find((id(x), 0)) for x in xs if x.dim() > 1}
     others = follower.beside(sure) - sure
     sure |= {
@@ -236,11 +238,13 @@ def following_the_batch(step: FlatStep, masks: Masks) -> FlatStep:
 
     def run(states: Tensors, xs: Tensors) -> tuple[Tensors, Tensors]:
         nonlocal is_first
-        batched = [(s, dim) for i, s in enumerate(states) if (dim := masks.dim_of(i)) is not None]
-        batch = batched[0][0].shape[batched[0][1]]
-        if not is_first or batch < 2:
+        if not is_first:
             return step(states, xs)
         is_first = False
+        batched = [(s, dim) for i, s in enumerate(states) if (dim := masks.dim_of(i)) is not None]
+        batch = batched[0][0].shape[batched[0][1]]
+        if batch < 2:
+            return step(states, xs)
         follower, new, ys = _followed(step, batch, states, xs)
         for index, state in enumerate(new):
             if masks.dim_of(index) is None:
