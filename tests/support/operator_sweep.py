@@ -44,11 +44,11 @@ def operators():
     ]
 
 
-def samples_of(op, dtype):
-    if not op.supports_dtype(dtype, "cpu"):
+def samples_of(op, dtype, device="cpu"):
+    if not op.supports_dtype(dtype, device):
         return []
     torch.manual_seed(0)
-    found = [(s.input, s.args, s.kwargs) for s in op.sample_inputs("cpu", dtype)]
+    found = [(s.input, s.args, s.kwargs) for s in op.sample_inputs(device, dtype)]
     if op.name == "masked.prod":
         # For an infinite factor the loop divides inf by inf, and scan gives the true gradient.
         found = [sample for sample in found if sample[0].isfinite().all()]
@@ -122,11 +122,12 @@ def recurrence(op, sample, place, strided, flips):
 
         return step
 
+    kind = {"dtype": torch.float64, "device": tensors[0].device}
     if place == "weight":
-        weights, xs = tensors, [torch.linspace(1, 2, STEPS, dtype=torch.float64)]
+        weights, xs = tensors, [torch.linspace(1, 2, STEPS, **kind)]
     else:
         weights, xs = [], [_over_steps(tensor, strided, flips) for tensor in tensors]
-    return make, weights, [torch.ones(rows, dtype=torch.float64)], xs
+    return make, weights, [torch.ones(rows, **kind)], xs
 
 
 def _outcome(run, learned):
@@ -135,7 +136,7 @@ def _outcome(run, learned):
     generator = torch.Generator().manual_seed(0)
     # Scaling each result alike keeps the gradients of svd and eig well defined.
     weights = [torch.randn(p.shape, generator=generator, dtype=torch.float64) for p in parts]
-    terms = [(p * w).sum() for p, w in zip(parts, weights, strict=True) if p.requires_grad]
+    terms = [(p.cpu() * w).sum() for p, w in zip(parts, weights, strict=True) if p.requires_grad]
     grads = [torch.zeros_like(tensor) for tensor in learned]
     if terms and learned:
         grads = torch.autograd.grad(sum(terms), learned, allow_unused=True, materialize_grads=True)
@@ -150,12 +151,16 @@ def _expected(op, sample, place, strided):
         learned = [tensor.requires_grad_() for tensor in given]
         before = [tensor.detach().clone() for tensor in (*weights, *xs)]
         with contextlib.suppress(Exception):
-            noise = torch.get_rng_state()
+            noise = _state_of_noise(init[0].device)
             outcome = _outcome(lambda: loop(make(weights), init, xs), learned)  # noqa: B023
-            is_random = not torch.equal(noise, torch.get_rng_state()) or "seed" in _source_of(op)
+            is_random = not noise.equal(_state_of_noise(init[0].device)) or "seed" in _source_of(op)
             torch.testing.assert_close([*weights, *xs], before, equal_nan=True, rtol=0, atol=0)
             return None if is_random else (make, weights, init, xs, learned, outcome)
     return None
+
+
+def _state_of_noise(device):
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
 def _source_of(op):
@@ -200,10 +205,10 @@ def compare(op, sample, place, interpreted, strided, traced=False):
     return "planned" if planned else "loop"
 
 
-def cases_of(op, seed):
+def cases_of(op, seed, device="cpu"):
     """Every sample in float64 or the first dtype that the operator has, and a few in the others."""
     choice = random.Random(f"{seed} {op.full_name}")
-    by_dtype = [samples for dtype in DTYPES if (samples := samples_of(op, dtype))]
+    by_dtype = [samples for dtype in DTYPES if (samples := samples_of(op, dtype, device))]
     if not by_dtype:
         return []
     main = by_dtype[0] * -(-len(VARIANTS) // len(by_dtype[0]))
@@ -222,15 +227,18 @@ def main():
     parser.add_argument("--traced", action="store_true", help="capture each step with Dynamo")
     parser.add_argument("--mapped", action="store_true", help="put every sample under vmap")
     parser.add_argument("--kernels", action="store_true", help="run CUDA kernels, on the emulator")
+    parser.add_argument("--device", default="cpu", help="cuda runs the kernels on a GPU")
+    parser.add_argument("--part", type=int, nargs=2, default=(0, 1), metavar=("INDEX", "OF"))
     options, counts = parser.parse_args(), collections.Counter()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    for op in operators():
+    for op in operators()[options.part[0] :: options.part[1]]:
         if options.words and not any(word in op.full_name for word in options.words):
             continue
         counts["operators"] += 1
-        cases = list(enumerate(cases_of(op, options.seed)))
-        cases = [(i, case) for i, case in cases if case[2] or not options.kernels]
+        cases = list(enumerate(cases_of(op, options.seed, options.device)))
+        if options.kernels or options.device != "cpu":
+            cases = [(i, case) for i, case in cases if case[2]]
         for index, case in random.Random(0).sample(cases, min(len(cases), options.most or 10**9)):
             case = (case[0], "before", False, case[3]) if options.mapped else case
             try:
