@@ -1,4 +1,4 @@
-"""Makes a copy of a model for inference, whose recurrent layers own packed weights."""
+"""Makes a copy of a model for inference, whose recurrent parts run on packed weights."""
 
 import warnings
 from types import MethodType
@@ -10,26 +10,28 @@ from torch.nn.utils import parametrize
 
 from . import _convert
 from ._core.copying import held_by, independent_copy
+from ._core.frozen_tensors import mark
+from ._core.precisions import PRECISIONS
 from ._frontend import conversion, frozen
 from ._frontend.options import one_of
 from ._frontend.prepacking import packed_weights, weight_names
-from ._frontend.variants import changes, variant_of
-from ._frontend.weight_users import use_of_weights
+from ._frontend.variants import options_in_use
+from ._frontend.weight_users import mentions_scan, use_of_weights
 from .recurrent import Recurrent
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def freeze(model: Model, *, precision: str = "float32") -> Model:
-    """A deep copy in eval mode, for a CPU, whose recurrent layers and cells are packed once.
+    """A deep copy in eval mode, for a CPU, whose recurrent parts have packed weights.
 
-    They are called as before, in float32, and have no gradients. Warns of each one that it leaves
-    as it is, and if there is none.
+    Those are its layers, cells and scans. They are called as before, in float32. Warns of each
+    one that it leaves as it is, and if there is none.
 
     Args:
         precision: How the weight matrices are stored: "float32", "float16", "bfloat16" or "int8".
     """
-    one_of("precision", precision, frozen.PRECISIONS)
+    one_of("precision", precision, PRECISIONS)
     _convert.named_modules(model)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         own = {*map(id, (*model.modules(), *model.parameters(), *model.buffers()))}
@@ -39,31 +41,40 @@ def freeze(model: Model, *, precision: str = "float32") -> Model:
             parameter.requires_grad_(False)
         modules = _convert.named_modules(made)
         recurrent = {name: m for name, m in modules.items() if conversion.is_recurrent(m)}
-        if not recurrent:
+        scanning = [m for m in made.modules() if isinstance(m, Recurrent) or mentions_scan(m)]
+        if not recurrent and not scanning:
             found_none = f"freeze found no recurrent layer or cell in {type(model).__name__}"
             warnings.warn(found_none, stacklevel=2)
+        recurrent = {name: m for name, m in recurrent.items() if not _is_for_scan(m, scanning)}
         obstacles = {name: _obstacle(module, made) for name, module in recurrent.items()}
         for name, module in recurrent.items():
             if obstacle := obstacles[name] or _freeze_one(module, name or "the model", precision):
                 kind = getattr(module, "original_name", type(module).__name__)
                 left = f"freeze left {name or 'the model'} ({kind}) as it is: {obstacle}"
                 warnings.warn(left, stacklevel=2)
+        for module in made.modules():
+            mark(module, precision)
+            if isinstance(module, Recurrent) or options_in_use(module, training=False):
+                module._scans_are_frozen = True  # type: ignore[assignment]
     return made
 
 
+def _is_for_scan(module: Any, scanning: list[nn.Module]) -> bool:
+    """A step needs float weights to be traced. The scan then packs them itself."""
+    if getattr(module, "_is_prepacked", False):
+        return False
+    if options_in_use(module, training=False):
+        return True
+    is_cell = isinstance(module, nn.RNNCellBase)
+    return any(module in {*m.modules()} for m in scanning if is_cell or isinstance(m, Recurrent))
+
+
 def _obstacle(module: Any, model: nn.Module) -> str | None:
-    if any(isinstance(m, Recurrent) and module in {*m.modules()} for m in model.modules()):
-        return "Recurrent runs it faster as it is"
     if not isinstance(module, conversion.Twinned):
         if obstacle := _convert.obstacle(module):
             return obstacle
     elif module._is_prepacked:
         return "it is frozen already"
-    elif isinstance(module, nn.RNNBase):
-        lacking = [*changes(variant_of(module))]
-        lacking += ["input_mode='skip_input'"] * (module.input_mode == "skip_input")  # type: ignore[comparison-overlap]
-        if lacking:
-            return f"the frozen kernels have no {lacking[0]}"
     names = weight_names(module)
     for name in names:
         stored = module._parameters.get(name) is not None and name not in vars(module)

@@ -1,5 +1,6 @@
 """LSTM, GRU and RNN. Pickles name this module, so the classes must stay importable from it."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from ._cudnn.flattening import fill_its_storage
 from ._frontend import fx, route
 from ._frontend.conversion import Twinned
 from ._frontend.conversion import new_converted as new_converted  # Pickles look for it here.
+from ._frontend.frames import LayerFrames, repeated, run_remembering
 from ._frontend.frozen import run_short_layer
 from ._frontend.layer import flatten_weights, run_layer
 from ._frontend.options import clip_bounds, one_of, plain_int, skips_input
@@ -42,12 +44,13 @@ def _forward_in_fx_graph(
     lengths: Any,
     resets: Any,
     return_states: bool = False,
+    mask: Any = None,
 ) -> Any:
     """Stands for our forward where fx finds it called directly: on the root, or through super().
 
     Pickled graphs name this function, and trace it again as they load.
     """
-    arguments = weights, input, hx, lengths, resets, return_states
+    arguments = weights, input, hx, lengths, resets, return_states, mask
     if tracer := fx.tracer_of(arguments):
         return tracer.create_proxy(
             "call_function", _forward_in_fx_graph, (settings, *arguments), {}
@@ -64,7 +67,8 @@ class _Recurrent(Twinned, WeightsByName):
     algorithm = "auto"
     cell_clip: tuple[float, float] | None = None
     clip_nan = False
-    packed_weights: Tensor  # Only a frozen layer has this buffer.
+    packed_weights: Tensor  # Only a plain frozen layer has this buffer.
+    _scans_are_frozen = False  # One with options has this flag instead, and keeps its weights.
     # A layer that has been given one of the six options below has this flag, and their names.
     # An attribute by any of the other names is a subclass's own. Older pickles have all six.
     _varied = False
@@ -140,6 +144,7 @@ class _Recurrent(Twinned, WeightsByName):
         *,
         lengths: Any = None,
         resets: Any = None,
+        mask: Any = None,
         return_states: bool = False,
     ) -> Any:
         """Returns the output and the final state, as the torch.nn layer does.
@@ -149,12 +154,16 @@ class _Recurrent(Twinned, WeightsByName):
                 is zero, and nothing in the padding reaches any result.
             resets: Booleans shaped like the input without its last dimension. True starts a new
                 sequence at that step, from zero state.
+            mask: Booleans of that shape too. Where it is false the step is skipped: the state is
+                carried on, the output is zero, and the input reaches nothing.
             return_states: Adds a third result, structured like hx with time in front: the state
                 after each step.
         """
         # The arguments are spelled out each time, since Python calls with *arguments are slower.
         weights = [] if self._is_prepacked else current_weights(self)
-        runner, reason = route.layer_route(self, weights, input, hx, lengths, resets, return_states)
+        runner, reason = route.layer_route(
+            self, weights, input, hx, lengths, resets, return_states, mask
+        )
         if is_listening():
             route.note_route(runner, reason)
         if runner == route.FROZEN_SHORT:
@@ -162,13 +171,23 @@ class _Recurrent(Twinned, WeightsByName):
                 return results
             runner = route.FROZEN  # The call is malformed, and the general path says how.
         elif runner == route.FX_NODE:
-            arguments = input, hx, lengths, resets, return_states
+            arguments = input, hx, lengths, resets, return_states, mask
             settings = fx.settings_of(fx.tracer_for(self, arguments), self)
             return _forward_in_fx_graph(settings, weights, *arguments)
         elif runner == route.TORCH_FORWARD:
             return super().forward(input, hx)
+        elif (
+            self._scans_are_frozen and lengths is resets is mask is None and return_states is False
+        ):
+            general = functools.partial(
+                run_layer, runner, self, weights, input, hx, None, None, False
+            )
+            is_scan = runner == route.SCAN
+            return (is_scan and repeated(self, input, hx)) or run_remembering(
+                self, input, hx, general, LayerFrames
+            )
         weights = weights or [self.packed_weights]
-        return run_layer(runner, self, weights, input, hx, lengths, resets, return_states)
+        return run_layer(runner, self, weights, input, hx, lengths, resets, return_states, mask)
 
     def extra_repr(self) -> str:
         options = (f", {name}={value!r}" for name, value in changed_options(self).items())

@@ -3,6 +3,7 @@
 What traces a user's step is imported on first use, because Dynamo takes seconds to import.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -12,6 +13,7 @@ from torch import nn
 from ._core.listening import note
 from ._frontend.cell_layer import run_cell
 from ._frontend.explanation import explain_module
+from ._frontend.frames import CellFrames, repeated, run_remembering
 from ._frontend.inputs import as_step_tensor
 from ._frontend.packing import Padded
 from ._frontend.scan_call import check_call, check_flags
@@ -115,7 +117,7 @@ class Recurrent(nn.Module):
     `reverse_cell` runs backwards: the outputs are joined, and the state is a pair.
     """
 
-    strict = False  # A pickled layer may not have its own.
+    strict = _scans_are_frozen = False  # A pickled layer may not have its own.
 
     def __init__(
         self,
@@ -139,11 +141,29 @@ class Recurrent(nn.Module):
         self.cell, self.reverse_cell, self.batch_first = cell, reverse_cell, batch_first
 
     def forward(
-        self, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None
+        self,
+        input: Any,
+        hx: Any = None,
+        *,
+        lengths: Any = None,
+        resets: Any = None,
+        mask: Any = None,
     ) -> tuple[Any, Any]:
         """A tuple as `input` gives the cell more arguments, after the state."""
+        if (
+            self._scans_are_frozen
+            and lengths is resets is mask is None
+            and self.reverse_cell is None
+        ):
+            if results := repeated(self, input, hx):
+                return results  # type: ignore[no-any-return]
+            general = functools.partial(self._run, input, hx, None, None, None)
+            return run_remembering(self, input, hx, general, CellFrames)  # type: ignore[no-any-return]
+        return self._run(input, hx, lengths, resets, mask)
+
+    def _run(self, input: Any, hx: Any, lengths: Any, resets: Any, mask: Any) -> tuple[Any, Any]:
         note("Runs its cell with scan.")
-        padded = Padded(input, lengths, resets, self.batch_first)
+        padded = Padded(input, lengths, resets, mask, self.batch_first)
         if self.reverse_cell is None:
             output, state = run_cell(self.cell, padded, hx, False, self.strict)
             return padded.restore(output), state

@@ -49,12 +49,16 @@ def _onnx_runtime_int8(model: bytes, threads: int) -> Model:
         return _onnx_runtime(after.read_bytes(), threads)
 
 
-def _openvino(model: bytes, threads: int) -> Model:
+def openvino_core() -> Any:
     # Without this module OpenVINO's import sends no usage statistics.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
-    core = openvino.Core()
+    return openvino.Core()
+
+
+def _openvino(model: bytes, threads: int) -> Model:
+    core = openvino_core()
     settings = {
         "INFERENCE_NUM_THREADS": threads,
         "INFERENCE_PRECISION_HINT": "f32",

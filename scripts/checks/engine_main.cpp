@@ -55,8 +55,9 @@ void run(const Model& model, int64_t steps, int64_t batch) {
     for (const Target* target : supported_targets()) {
       const frozen::WeightFormats& formats = *target->frozen->formats;
       for (size_t i = 0; i < formats.size(); ++i) {
-        std::vector<std::byte> bytes(frozen::image_bytes(model, formats[i]));
-        frozen::pack_image(model, in_order, formats, i, bytes.data());
+        const frozen::Precision precision{static_cast<int64_t>(i), {}};
+        std::vector<std::byte> bytes(frozen::image_bytes(model, formats, precision));
+        frozen::pack_image(model, in_order, formats, precision, bytes.data());
         const frozen::Image image(bytes.data(), bytes.size(), formats);
         const Sequence<T> found = rows(make(results, tokens * out), out);
         forward_frozen({model, schedule, input, image.weights, {}, found, nullptr},

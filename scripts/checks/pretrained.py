@@ -27,6 +27,7 @@ import torch_cudnnrnn as cr
 _FOLDER = ROOT / "build/pretrained"
 _RATE = 16000
 _PRECISIONS = ("float16", "bfloat16", "int8")
+_MOST_INT8_ERROR = 0.03
 
 
 class Trial(NamedTuple):
@@ -126,13 +127,15 @@ def _g2p() -> Iterator[Trial]:
 @torch.no_grad()
 def main() -> int:
     speech, passed = _speech(), True
-    heading("Relative RMS error of the output", "model", *_PRECISIONS, "torch's int8")
+    columns = *_PRECISIONS, "torch's int8", "not in int8"
+    heading("Relative RMS error of the output", "model", *columns)
     for name, module, run in [_silero_vad(speech), *_resemblyzer(speech), *_g2p()]:
         exact = run(module)
         modules = [*(cr.freeze(module, precision=p) for p in _PRECISIONS), torch_int8(module)]
         errors = [float((run(each) - exact).norm() / exact.norm()) for each in modules]
-        row(name, *(f"{error:.2%}" for error in errors))
-        passed &= errors[-2] <= errors[-1]
+        wider = re.findall(r"(\w+) in float", repr(modules[-2]))
+        row(name, *(f"{error:.2%}" for error in errors), ", ".join(wider))
+        passed &= errors[-2] <= min(errors[-1], _MOST_INT8_ERROR)
     return 0 if passed else 1
 
 

@@ -77,6 +77,21 @@ def _copy_each(destinations: list[Tensor], sources: list[Tensor]) -> None:
 copy_all: Callable[[list[Tensor], list[Tensor]], Any] = _find("_foreach_copy_", _copy_each)
 
 
+# Unlike data_ptr, this does not count as a write.
+data_address: Callable[[Tensor], int] = _find("_C._data_address", lambda tensor: 0)
+_lazy_clone = _find("_lazy_clone", None)
+
+
+def lazy_clone(tensor: Tensor) -> Tensor | None:
+    """A clone that shares the tensor's memory until either is written to, if there can be one."""
+    if _lazy_clone is None or not data_address(tensor):
+        return None
+    try:
+        return _lazy_clone(tensor.detach())  # type: ignore[no-any-return]
+    except RuntimeError:  # Its memory is not from torch's own allocator.
+        return None
+
+
 def storage_slice(whole: torch.UntypedStorage, start: int, end: int) -> torch.UntypedStorage:
     """A storage for a part of another's memory, which it keeps alive."""
     part: Any = whole[start:end]
@@ -167,6 +182,7 @@ _FOR_PLANS = {
 _FOR_DYNAMO = {
     "BaseHOP": "_higher_order_ops",
     "scan": "_higher_order_ops.scan",
+    "scan_op": "_higher_order_ops.scan",
     "is_fake": "_subclasses.fake_tensor",
     "config": "_dynamo",
     "BaseHOPVariable": "_dynamo.variables.higher_order_ops",

@@ -72,7 +72,8 @@ _INTERNAL = [
     f"cell_backward({_CELL}, Tensor reserve_space, Tensor? grad_h, Tensor? grad_c, "
     "bool wants_input, bool wants_states, bool wants_weights) -> Tensor[]",
     # A stack's weights as the bytes that a frozen layer holds; and its plain eager calls.
-    f"pack_weights({_CALL}, int format) -> Tensor",
+    # Any `formats` are those of the single matrices.
+    f"pack_weights({_CALL}, int format, int[] formats) -> Tensor",
     "frozen_layer(Tensor packed_weights, Tensor input, Tensor? h, Tensor? c) -> Tensor[]",
     "frozen_cell(Tensor packed_weights, Tensor input, Tensor? h, Tensor? c) -> Tensor[]",
     # A copy that no compiler can see through, and so none can drop.
@@ -83,6 +84,7 @@ _INTERNAL = [
     "run_program(Tensor program, Tensor[] inputs, int steps, bool reverse, bool in_float64)"
     " -> Tensor[]",
     "program_operations() -> str[]",
+    "pack_product(Tensor weight, Tensor bias, int format) -> Tensor",
     "draw_noise(int[] shape, float? p, int seed, bool in_float64) -> Tensor",
     # The table of cells: their names, and one's gates and states.
     "cell_names() -> str[]",

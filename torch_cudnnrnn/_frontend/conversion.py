@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, parametrize
 from .._core import patches
 from . import frozen, fx
 from .options import OUR_OPTIONS
-from .prepacking import adapt_checkpoint
+from .prepacking import adapt_checkpoint, matrix_names
 from .variants import options_torch_lacks
 from .weights import cache_weights, drop_cached_weights
 
@@ -47,7 +47,8 @@ class Twinned(nn.Module):
         super().reset_parameters()  # type: ignore[misc]
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + (frozen.describe(self) if self._is_prepacked else "")
+        more = frozen.describe(self, matrix_names(self)) if self._is_prepacked else ""
+        return super().extra_repr() + more
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *rest: Any, **keywords: Any

@@ -4,6 +4,7 @@ They keep their class, but `_is_prepacked` is set and one buffer of bytes replac
 """
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,15 +14,15 @@ from .._core.arguments import Call
 from .._core.call import Layout, initial_states, plain_call, replace
 from .._core.listening import is_listening
 from .._core.native import ops
+from .._core.precisions import PRECISIONS
 from .._core.private import any_autocast, autocast_is_on, is_tracing
 from .._core.tangents import has_tangent
 from .._ops.autocast import is_cast
 from .._ops.frozen import NO_GRADIENT
 from . import inputs, route
 
-# The order is part of the stored format, as is all of csrc/cpu/frozen/image.cpp's header.
-PRECISIONS = ("float32", "float16", "bfloat16", "int8")
 _HEADER_BYTES, _FORMAT_BYTE, _MAGIC = 128, 8, b"crfrozn"
+_WITH_TABLE = _MAGIC + b"2"  # The format of each matrix then follows the header.
 BUFFER = "packed_weights"
 # Attributes that the packed weights have taken in, so that a new value would have no effect.
 _BUILT_IN = re.compile(
@@ -32,8 +33,11 @@ _BUILT_IN = re.compile(
 _layer, _cell = ops.frozen_layer.default, ops.frozen_cell.default
 
 
-def pack(call: Call, precision: str) -> Tensor:
-    packed: Tensor = ops.pack_weights.default(*call, PRECISIONS.index(precision))
+def pack(call: Call, precision: str, formats: Sequence[str]) -> Tensor:
+    """`formats` are those of its matrices."""
+    needs_table = {*formats} != {precision} or call.skip_input  # which version 1 lacks
+    numbers = [*map(PRECISIONS.index, formats)] if needs_table else []
+    packed: Tensor = ops.pack_weights.default(*call, PRECISIONS.index(precision), numbers)
     return packed
 
 
@@ -57,11 +61,22 @@ def _header(packed: Tensor) -> bytes | None:
     return header if header.startswith(_MAGIC) else None
 
 
-def describe(module: Any) -> str:
+def formats_of(module: Any, count: int) -> list[str]:
+    """Gives that of each of its `count` matrices."""
+    packed = module._buffers[BUFFER]
+    if not (_header(packed) or b"").startswith(_WITH_TABLE):
+        return [precision_of(module)] * count
+    return [PRECISIONS[number] for number in packed[_HEADER_BYTES:][:count].tolist()]
+
+
+def describe(module: Any, matrices: Sequence[str]) -> str:
     """Returns the words that a frozen module adds to its repr."""
     packed = module._buffers[BUFFER]
-    header = type(packed) is Tensor and _header(packed)
-    return f", frozen={PRECISIONS[header[_FORMAT_BYTE]]!r}" if header else ", frozen"
+    if type(packed) is not Tensor or not _header(packed):
+        return ", frozen"
+    precision, formats = precision_of(module), formats_of(module, len(matrices))
+    others = [f"{name} in {f}" for name, f in zip(matrices, formats, strict=True) if f != precision]
+    return f", frozen={precision!r}" + (f" ({', '.join(others)})" if others else "")
 
 
 def precision_of(module: Any) -> str:
@@ -70,14 +85,24 @@ def precision_of(module: Any) -> str:
     return PRECISIONS[header[_FORMAT_BYTE]]
 
 
-def mismatch(module: Any, given: Any) -> str | None:
-    """Says why a state dict's weights do not fit: another precision's may have the same size."""
+def make_room(module: Any, given: Any, empty_call: Call) -> str | None:
+    """Resizes the buffer for a state dict's weights, or says why they are not this layer's.
+
+    Under "int8" the size depends on the weights, and another precision's may have the same.
+    """
     own = module._buffers[BUFFER]
-    if not isinstance(given, Tensor) or given.shape != own.shape or given.is_meta:
+    if not isinstance(given, Tensor) or given.is_meta:
         return None  # Torch's own loading reports these.
-    if _header(given) and _header(own) in (None, _header(given)):
-        return None
-    return "expected those of a layer like this one, frozen at the same precision, got others"
+    theirs, ours, version = _header(given), _header(own), len(_WITH_TABLE)
+    if not theirs or (ours and ours[version:] != theirs[version:]):
+        return "expected those of a layer like this one, frozen at the same precision, got others"
+    if given.shape != own.shape and theirs[_FORMAT_BYTE] == PRECISIONS.index("int8"):
+        try:
+            run_frozen(given.cpu(), empty_call)
+        except RuntimeError as error:
+            return str(error).removeprefix(f"{BUFFER}: ")
+        module._buffers[BUFFER] = given.to(own.device, copy=True)
+    return None
 
 
 def run_frozen(packed: Tensor, call: Call) -> list[Tensor]:

@@ -5,16 +5,17 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from .._core.arguments import Call
 from .._core.call import Layout, replace, state_shapes
 from .._core.cells import CELLS
-from .._core.private import autocast_is_on, compiling
+from .._core.private import autocast_is_on, compiling, is_tracing
 from .._cudnn.flattening import flatten
 from .._ops.autocast import is_cast
 from . import inputs, route
 from .frozen import run_frozen
+from .masking import Compaction, checked_mask, refuse_with_packed
 from .options import OUR_OPTIONS, SETTINGS, clip_bounds
 from .scanned import run_scanned
 from .stack import run_stack
@@ -34,6 +35,7 @@ def run_layer(
     lengths: Any,
     resets: Any,
     return_states: bool,
+    mask: Any = None,
 ) -> tuple[Any, ...]:
     """Runs the call on the runner that `route.layer_route` chose for it."""
     count = _STATES_OF_MODE[layer.mode]
@@ -43,7 +45,7 @@ def run_layer(
     if isinstance(input, Tensor):
         try:
             results = _run_padded(
-                runner, layer, weights, input, states, lengths, resets, return_states
+                runner, layer, weights, input, states, lengths, resets, return_states, mask
             )
         except Exception:
             # No operator takes sparse or nested tensors, so only a failed call tests for them.
@@ -51,6 +53,7 @@ def run_layer(
                 inputs.check_dense(name, tensor)
             raise
     elif isinstance(input, PackedSequence):
+        refuse_with_packed(mask)
         results = _run_packed(runner, layer, weights, input, states, lengths, resets, return_states)
     else:
         raise TypeError(f"input: expected a Tensor or PackedSequence, got {type(input).__name__}")
@@ -126,7 +129,9 @@ def _run(runner: str, layer: Any, call: Call, return_states: bool) -> list[Tenso
     if runner == route.FROZEN:
         if return_states:
             raise ValueError("return_states: expected False for a frozen layer, got True")
-        if layer.training and layer.dropout and layer.num_layers > 1:
+        if layer.training and (
+            (layer.dropout and layer.num_layers > 1) or variant_of(layer).recurrent_dropout
+        ):
             raise RuntimeError("a frozen layer has no dropout: expected eval mode, got training")
         return run_frozen(call.weights[0], call)
     if call.input.dtype != call.weights[0].dtype:
@@ -140,6 +145,18 @@ def _run(runner: str, layer: Any, call: Call, return_states: bool) -> list[Tenso
     return run_stack(runner, call, between)
 
 
+def _run_masked(
+    runner: str, layer: Any, call: Call, return_states: bool, order: Compaction
+) -> list[Tensor]:
+    resets = None if call.resets is None else order.compact(call.resets)
+    call = replace(call, input=order.compact(call.input), lengths=order.lengths, resets=resets)
+    output, *states = _run(runner, layer, call, return_states)
+    count = _STATES_OF_MODE[layer.mode]
+    # A history has the layers between the steps and the sequences.
+    histories = [order.restore(each.transpose(1, 2)).transpose(1, 2) for each in states[count:]]
+    return [order.restore(output), *states[:count], *histories]
+
+
 def _run_padded(
     runner: str,
     layer: Any,
@@ -149,6 +166,7 @@ def _run_padded(
     lengths: Any,
     resets: Any,
     return_states: bool,
+    mask: Any,
 ) -> list[Any]:
     rank = input.dim()
     if rank != 3 and rank != 2:
@@ -156,6 +174,9 @@ def _run_padded(
         raise ValueError(f"{name}: Expected input to be 2D or 3D, got {rank}D instead")
     inputs.check_state_rank(states, rank)
     batch_first = layer.batch_first
+    if mask is not None:
+        mask = checked_mask(mask, input, input.shape[:-1], lengths)
+        mask = mask.unsqueeze(1) if rank == 2 else mask.t() if batch_first else mask
     if lengths is not None:
         lengths = inputs.as_step_tensor("lengths", lengths, input)
     if resets is not None:
@@ -168,7 +189,10 @@ def _run_padded(
     elif batch_first:
         input = input.transpose(0, 1)
     call = _call(layer, weights, input, states, None, lengths, resets)
-    results = _run(runner, layer, call, return_states)
+    if mask is None:
+        results = _run(runner, layer, call, return_states)
+    else:
+        results = _run_masked(runner, layer, call, return_states, Compaction(mask))
     if rank == 2:
         return [result.squeeze(-2) for result in results]
     return [results[0].transpose(0, 1), *results[1:]] if batch_first else results
@@ -191,9 +215,16 @@ def _run_packed(
     inputs.check_state_rank(states, 3)
     states = inputs.reorder(states, input.sorted_indices)
     call = _call(layer, weights, input.data, states, input.batch_sizes, None, resets)
-    if not states:
-        shapes = state_shapes(call, inputs.packed_batch(input))
-        call = replace(call, states=[input.data.new_zeros(shape) for shape in shapes])
-    output, *finals = _run(runner, layer, call, return_states)
-    packed = PackedSequence(output, input.batch_sizes, input.sorted_indices, input.unsorted_indices)
+    if runner in (route.ONNX_NODES, route.ONNX_GRU) and is_tracing() and resets is None:
+        # The TorchScript exporter drops each packing that is at once undone, as these two are.
+        padded, lengths = pad_packed_sequence(PackedSequence(input.data, input.batch_sizes))
+        call = replace(call, input=padded, batch_sizes=None, lengths=lengths)
+        output, *finals = _run(runner, layer, call, return_states)
+        output, batch_sizes, *_ = pack_padded_sequence(output, lengths)
+    else:
+        if not states:
+            shapes = state_shapes(call, inputs.packed_batch(input))
+            call = replace(call, states=[input.data.new_zeros(shape) for shape in shapes])
+        (output, *finals), batch_sizes = _run(runner, layer, call, return_states), input.batch_sizes
+    packed = PackedSequence(output, batch_sizes, input.sorted_indices, input.unsorted_indices)
     return [packed, *inputs.reorder(finals, input.unsorted_indices)]

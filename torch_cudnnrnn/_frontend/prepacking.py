@@ -6,10 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._core.arguments import Call
+from .._core.call import replace
+from .._core.precisions import (
+    PROBE_STEPS,
+    can_hold,
+    format_for_any_input,
+    probe_noise,
+    too_sensitive,
+)
 from . import frozen
 from .layer import call_for_packing
 
 _CELL_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+_PROBE_BATCH = 8
 
 
 def cell_of(module: Any) -> str:
@@ -27,29 +37,49 @@ def weight_names(module: Any) -> list[str]:
     return [name for name in _CELL_WEIGHTS if getattr(module, name, None) is not None]
 
 
-def _is_out_of_range(name: str, weight: Tensor, precision: str) -> bool:
-    """Tests only against the range of a float type, since the packers check int8's themselves."""
-    narrowest = torch.float16 if precision == "float16" and weight.dim() == 2 else torch.float32
-    exact = weight.double().nan_to_num(0, 0, 0)
-    # Each feature of the input has a scale of its own, so a small column may matter as much as any.
-    dim = 0 if name in ("weight_ih", "weight_ih_l0", "weight_ih_l0_reverse") else None
-    errors, sizes = (
-        torch.linalg.vector_norm(t, dim=dim) for t in (exact.to(narrowest) - exact, exact)
-    )
-    # What is lost below float32's own range, the float layer flushes to zero as well.
-    return not (errors <= 0.01 * sizes + torch.finfo(torch.float32).tiny * (dim == 0)).all()
+def matrix_names(module: Any) -> list[str]:
+    return [name for name in weight_names(module) if name.startswith("weight")]
+
+
+def _takes_the_input(name: str) -> bool:
+    return name in ("weight_ih", "weight_ih_l0", "weight_ih_l0_reverse")
+
+
+def _empty_call(module: Any, weights: list[Tensor]) -> Call:
+    input = torch.empty(1, 0, module.input_size, dtype=torch.float32, device="cpu")
+    if isinstance(module, nn.RNNBase):
+        return call_for_packing(module, weights, input)
+    return frozen.cell_call(module, cell_of(module), input, [], weights)
 
 
 def packed_weights(module: Any, weights: Mapping[str, Tensor], precision: str) -> Tensor:
     """Raises a RuntimeError that says why, if these weights cannot be packed."""
     for name, weight in weights.items():
-        if _is_out_of_range(name, weight, precision):
+        if not can_hold(precision, weight, by_column=_takes_the_input(name)):
             raise RuntimeError(f"its {name} is too large or too small for {precision}")
-    floats = [weight.detach().to("cpu", torch.float32) for weight in weights.values()]
-    input = floats[0].new_empty(1, 0, module.input_size)
-    if isinstance(module, nn.RNNBase):
-        return frozen.pack(call_for_packing(module, floats, input), precision)
-    return frozen.pack(frozen.cell_call(module, cell_of(module), input, [], floats), precision)
+    floats = {name: weight.detach().to("cpu", torch.float32) for name, weight in weights.items()}
+    call = _empty_call(module, [*floats.values()])
+    if precision == "int8":
+        return frozen.pack(call, precision, _int8_formats(call, floats))
+    return frozen.pack(call, precision, [precision] * len(matrix_names(module)))
+
+
+def _int8_formats(call: Call, weights: Mapping[str, Tensor]) -> list[str]:
+    names = [name for name in weights if name.startswith("weight")]
+    is_squashed = call.cell != "rnn_relu"
+    bounded = [i for i, name in enumerate(names) if is_squashed and not _takes_the_input(name)]
+    probe = replace(call, input=probe_noise((PROBE_STEPS, _PROBE_BATCH, call.input.shape[2])))
+
+    def run(rounded: set[int]) -> list[Tensor]:
+        formats = ["int8" if i in rounded else "float32" for i in range(len(names))]
+        return frozen.run_frozen(frozen.pack(call, "int8", formats), probe)[:1]
+
+    rounded = {*bounded} - too_sensitive(bounded, run)
+    biases = [weight for name, weight in weights.items() if name.startswith("bias")]
+    return [
+        "int8" if i in rounded else format_for_any_input(weights[name], biases)
+        for i, name in enumerate(names)
+    ]
 
 
 def adapt_checkpoint(module: Any, state_dict: dict[str, Any], prefix: str) -> None:
@@ -75,5 +105,5 @@ def adapt_checkpoint(module: Any, state_dict: dict[str, Any], prefix: str) -> No
             state_dict[key] = packed_weights(module, weights, frozen.precision_of(module))
         except RuntimeError as error:
             raise RuntimeError(f"cannot pack {prefix or 'the layer'}'s weights: {error}") from None
-    if problem := frozen.mismatch(module, state_dict.get(key)):
+    if problem := frozen.make_room(module, state_dict.get(key), _empty_call(module, [])):
         raise RuntimeError(f"{key}: {problem}")

@@ -37,6 +37,7 @@ FROZEN = "the frozen kernels"
 SCAN = "scan"
 # These take a Call alone, in stack.py.
 ONNX_NODES = "ONNX's recurrent nodes"
+ONNX_GRU = "ONNX's GRU node, which resets before its product"
 TORCH_KERNELS = "torch's own kernels"
 REFERENCE = "a loop in plain PyTorch"
 OPERATOR = "the operator torch_cudnnrnn.rnn"
@@ -57,12 +58,13 @@ def layer_route(
     lengths: Any,
     resets: Any,
     return_states: Any,
+    mask: Any = None,
 ) -> Route:
     """Takes the arguments of a layer's forward before they are checked, which the runner does.
 
     `layer` is a module, the settings of one in a graph of torch.fx, or a flat function's Call.
     """
-    has_no_extras = lengths is None and resets is None and return_states is False
+    has_no_extras = lengths is None and resets is None and mask is None and return_states is False
     is_module = isinstance(layer, nn.Module)
     if is_module and layer._is_prepacked:
         is_short = has_no_extras and not layer.training
@@ -70,21 +72,20 @@ def layer_route(
             return FROZEN_SHORT, "it is frozen, and this is an eager call on a full batch"
         return FROZEN, "it is frozen"
     may_be_in_fx = is_module and nn.Module.__call__ is not fx.STOCK_CALL
-    if may_be_in_fx and fx.tracer_for(layer, (input, hx, lengths, resets, return_states)):
+    if may_be_in_fx and fx.tracer_for(layer, (input, hx, lengths, resets, return_states, mask)):
         return FX_NODE, "torch.fx is tracing its forward"
 
     is_packed = isinstance(input, PackedSequence)
     is_jit_traced = is_tracing()
     is_recorded = is_jit_traced or compiling()
     is_for_onnx = is_recorded and torch.onnx.is_in_onnx_export()
-    if is_jit_traced and has_no_extras and _torch_has_the_options(layer):
-        if not is_for_onnx:
-            return TORCH_FORWARD if is_module else TORCH_KERNELS, "the trace then needs only torch"
-        if is_packed and is_module:
-            return TORCH_FORWARD, "the ONNX exporter finds the packing only around torch's layer"
+    if is_jit_traced and not is_for_onnx and has_no_extras and _torch_has_the_options(layer):
+        return TORCH_FORWARD if is_module else TORCH_KERNELS, "the trace then needs only torch"
     if return_states is not False:
         return SCAN, "the built-in cells lack return_states"
     if is_module and layer._varied and (lacking := options_in_use(layer, layer.training)):
+        if is_for_onnx and lacking == ["reset_after"] and (is_jit_traced or not is_packed):
+            return ONNX_GRU, "it is being exported to ONNX"
         return SCAN, f"the built-in cells lack {', '.join(lacking)}"
     if is_for_onnx:
         return ONNX_NODES, "it is being exported to ONNX"
@@ -109,7 +110,7 @@ def layer_route(
 
     if back_end(x) is CUDNN_BACK_END:
         # A shortcut reaches the C++ driver through one dispatch, where the operator takes three.
-        if watcher := watcher_of([x, *weights, *_tensors_among(hx, lengths, resets)]):
+        if watcher := watcher_of([x, *weights, *_tensors_among(hx, lengths, resets, mask)]):
             return OPERATOR, f"{watcher} must see the call"
         return CUDNN, "the tensors are on a GPU"
     if not is_on_cpu:

@@ -67,4 +67,5 @@ _OTHER_RUNNERS: dict[str, Callable[[Call], list[Tensor]]] = {
     route.REFERENCE: checked_reference,
     route.TORCH_KERNELS: without_back_end,
     route.ONNX_NODES: as_onnx_nodes,
+    route.ONNX_GRU: functools.partial(as_onnx_nodes, reset_after=False),
 }

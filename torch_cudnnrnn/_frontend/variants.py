@@ -151,8 +151,8 @@ def set_if_option(layer: Any, name: str, value: Any) -> bool:
     _check(layer, variant)
     if variant.layer_norm and not hasattr(layer, "gain_hh_l0"):
         raise ValueError("layer_norm: it needs weights, so pass it when you make the layer")
-    if layer._is_prepacked and changes(variant):
-        raise ValueError(f"cannot set {name} of a frozen layer: the frozen kernels lack it")
+    if layer._is_prepacked and changes(variant._replace(recurrent_dropout=0.0)):
+        raise ValueError(f"cannot set {name} of a frozen layer: change the original and freeze it")
     if layer._varied or changes(variant):
         _store(layer, name, value)
     return True

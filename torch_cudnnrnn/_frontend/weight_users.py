@@ -60,6 +60,10 @@ def _words_in_a_call(module: nn.Module) -> set[str]:
     return found
 
 
+def mentions_scan(module: nn.Module) -> bool:
+    return "scan" in _words_in_a_call(module)
+
+
 def use_of_weights(layer: nn.Module, names: list[str], model: nn.Module) -> str | None:
     """Says how the layer itself, or a module of the model that holds it, uses its weights."""
     for holder in model.modules():
@@ -76,8 +80,6 @@ def use_of_weights(layer: nn.Module, names: list[str], model: nn.Module) -> str 
             telling.add(_FIRST_PARAMETER)
         if any(child is layer for child in holder.children()):
             telling |= {"setattr", "register_parameter"}
-        if isinstance(layer, nn.RNNCellBase):
-            telling.add("scan")  # which reads the weights of a cell in its step
         if used := telling & _words_in_a_call(holder):
             return f"a call of {kind} uses {min(used)}"
     return None

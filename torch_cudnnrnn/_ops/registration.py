@@ -26,7 +26,7 @@ def register() -> None:
         library, "frozen_rnn", frozen.refuse_transform, "FuncTorchDynamicLayerFrontMode"
     )
     unrecorded = ("check", "cell_forward", "cell_backward", "cudnn_forward", "cudnn_backward")
-    for name in (*unrecorded, "frozen_layer", "frozen_cell"):
+    for name in (*unrecorded, "frozen_layer", "frozen_cell", "run_program"):
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     library.impl("snapshot", lambda tensor: tensor.clone(), "CompositeExplicitAutograd")
     library.impl("refuse_gradient", kernels.refuse_gradient, "CompositeExplicitAutograd")

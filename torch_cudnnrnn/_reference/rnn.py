@@ -11,23 +11,27 @@ from .._core.arguments import Call
 from .._core.call import initial_states, map_differentiable, named_weights, through_stack
 from .._core.private import autocast_is_on
 from .._core.sequences import through_padding
-from .cells import STEPS, input_product, plain
+from .cells import STEPS, Variation, input_product, plain
 
 
-def reference(call: Call) -> list[Tensor]:
+def reference(call: Call, kind: Variation | None = None) -> list[Tensor]:
     dtype, device = call.input.dtype, call.input.device.type
     if autocast_is_on(device):
         with torch.autocast(device, enabled=False):
-            return reference(call)
+            return reference(call, kind)
     if dtype in (torch.float16, torch.bfloat16):
-        return [result.to(dtype) for result in reference(map_differentiable(call, Tensor.float))]
+        return [
+            result.to(dtype) for result in reference(map_differentiable(call, Tensor.float), kind)
+        ]
     if call.batch_sizes is not None:
-        return through_padding(call, call.batch_sizes, reference)
+        return through_padding(call, call.batch_sizes, lambda padded: reference(padded, kind))
     starts, passes = initial_states(call), named_weights(call)
 
     def run(index: int, reverse: bool, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         states = [state[index] for state in starts]
-        output, *finals = _direction(call, passes[index], inputs[0], states, reverse)
+        output, *finals = _direction(
+            call, kind or plain(call), passes[index], inputs[0], states, reverse
+        )
         return [output], finals
 
     outputs, finals = through_stack(call, [call.input], run)
@@ -50,11 +54,16 @@ def step_masks(call: Call, reverse: bool) -> tuple[Tensor | None, Tensor | None]
 
 
 def _direction(
-    call: Call, weights: dict[str, Tensor], input: Tensor, states: list[Tensor], reverse: bool
+    call: Call,
+    kind: Variation,
+    weights: dict[str, Tensor],
+    input: Tensor,
+    states: list[Tensor],
+    reverse: bool,
 ) -> list[Tensor]:
     inside, anew = step_masks(call, reverse)
     x = input if inside is None else torch.where(inside, input, 0)
-    from_input, kind = input_product(call.cell, x, weights), plain(call)
+    from_input = input_product(call.cell, x, weights)
 
     steps = list(enumerate(from_input.unbind()))
     outputs = []

@@ -37,6 +37,10 @@ class Size:
             factor * math.prod(map(pow, sizes, powers)) for powers, factor in self.terms.items()
         )
 
+    @property
+    def symbols(self) -> set[int]:
+        return {index for powers in self.terms for index, power in enumerate(powers) if power}
+
     def __add__(self, other: Any) -> Any:
         if not isinstance(other, (int, float, Size)):
             return NotImplemented

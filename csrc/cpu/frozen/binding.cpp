@@ -11,19 +11,41 @@ namespace {
 void pack_kernel(StableIValue* stack, uint64_t, uint64_t) {
   ArgumentReader reader(stack);
   const Arguments arguments(reader);
-  const auto index = reader.take<int64_t>();
+  const auto format = reader.take<int64_t>();
+  const auto of_matrices = reader.take<std::vector<int64_t>>();
+  const Precision precision{format, of_matrices};
   const Call call(arguments);
   const WeightFormats& formats = *current_target().frozen->formats;
-  RNN_CHECK(index >= 0 && index < std::ssize(formats), "format: expected 0 to ", formats.size() - 1,
-            ", got ", index);
+  format_at(formats, format);
   Operands<float> operands(call);
   std::vector<const float*> weights;
   for (const Tensor& weight : arguments.weights) weights.push_back(operands.read(weight));
   const Tensor image =
-      allocate_result({image_bytes(call.model, formats[index])}, aoti_torch_dtype_uint8());
-  pack_image(call.model, weights, formats, index,
+      allocate_result({image_bytes(call.model, formats, precision)}, aoti_torch_dtype_uint8());
+  pack_image(call.model, weights, formats, precision,
              static_cast<std::byte*>(image.mutable_data_ptr()));
   stack[0] = boxed(image);
+}
+
+// One matrix of a step program, as its strips alone.
+Tensor pack_product(Tensor weight, Tensor bias, int64_t index) {
+  RNN_CHECK(
+      weight.dim() == 2 && weight.numel() && bias.dim() == 1 && bias.size(0) == weight.size(0),
+      "weight: expected a matrix with a row for each bias, got shapes ",
+      describe_sizes(weight.sizes()), " and ", describe_sizes(bias.sizes()));
+  for (Tensor* tensor : {&weight, &bias}) {
+    RNN_CHECK(device_of(*tensor) == host_device() && has_its_data(*tensor),
+              "weight: expected a CPU tensor that holds its shape");
+    *tensor = dense(*tensor, aoti_torch_dtype_float32(), alignof(float));
+  }
+  const WeightFormat& format = format_at(*current_target().frozen->formats, index);
+  const MatrixShape shape{1, weight.size(0), weight.size(1)};
+  const Tensor packed = allocate_result({shape.bytes(format)}, aoti_torch_dtype_uint8());
+  auto* const strips = static_cast<std::byte*>(packed.mutable_data_ptr());
+  std::fill_n(strips, packed.numel(), std::byte{});
+  pack_matrix(shape, static_cast<const float*>(weight.const_data_ptr()),
+              static_cast<const float*>(bias.const_data_ptr()), format, strips);
+  return packed;
 }
 
 // Returns the output, unless the call is a cell's, and then the final states.
@@ -98,7 +120,10 @@ void short_kernel(StableIValue* stack, uint64_t, uint64_t) {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CPU, m) { m.impl("pack_weights", guarded<pack_kernel>); }
+STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CPU, m) {
+  m.impl("pack_weights", guarded<pack_kernel>);
+  m.impl("pack_product", guarded<TORCH_BOX(&pack_product)>);
+}
 
 // For every device, so that the others get our error.
 STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CompositeExplicitAutograd, m) {

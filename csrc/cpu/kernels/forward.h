@@ -78,9 +78,13 @@ class ForwardLoop {
     for (int gate = 0; gate < Cell::kGates; ++gate) {
       const T* bias = model_.bias ? pass.weights[WeightRole::kInputBias] + gate * model_.hidden_size
                                   : pass.zeros;
+      const int64_t width = units_.size(), run = Product::adjacent_units(width);
       for (int64_t i = 0; i < tokens; ++i) {
-        add_rows(input_rows_[i] + units_.begin, bias + units_.begin, units_.size(),
-                 from_input_[i] + gate * units_.size());
+        for (int64_t unit = 0; unit < width; unit += run) {
+          add_rows(input_rows_[i] + units_.begin + unit, bias + units_.begin + unit,
+                   std::min(run, width - unit),
+                   from_input_[i] + Product::column(Cell::kGates, width, gate, unit));
+        }
       }
     }
   }

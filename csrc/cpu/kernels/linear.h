@@ -23,6 +23,7 @@ class Linear {
   // Result rows hold the units of the first gate, then of the second, and so on, and nothing more.
   static constexpr bool kWritesPadding = false;
   static int64_t result_width(int gates, int64_t units) { return gates * units; }
+  static int64_t adjacent_units(int64_t units) { return units; }  // of one gate, in a result
   static RNN_INLINE int64_t column(int, int64_t units, int gate, int64_t unit) {
     return gate * units + unit;
   }

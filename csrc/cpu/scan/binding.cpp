@@ -1,7 +1,9 @@
 // The operators that run step programs.
 #include "../../error.h"
 #include "../../registration.h"
+#include "../frozen/image.h"
 #include "../host.h"
+#include "../target.h"
 #include "noise.h"
 #include "run.h"
 
@@ -15,12 +17,18 @@ void check_tensor(const char* name, const Tensor& tensor, int32_t dtype) {
 }
 
 // The sizes of the tensor behind a buffer.
-std::vector<int64_t> tensor_sizes(const Buffer& buffer, int64_t steps, int64_t batch) {
-  std::vector<int64_t> sizes;
-  if (buffer.is_timed()) sizes.push_back(steps);
-  if (buffer.kind == Kind::kState) sizes.push_back(batch);
-  sizes.insert(sizes.end(), buffer.shape.begin(), buffer.shape.end());
-  return sizes;
+Sizes tensor_sizes(const Buffer& buffer, int64_t steps, int64_t batch, const FrozenKernels& kernels,
+                   int64_t (&sizes)[kMostRank + 1]) {
+  size_t rank = 0;
+  if (buffer.kind == Kind::kPacked) {
+    const frozen::MatrixShape shape{1, buffer.shape[0], buffer.shape[1]};
+    sizes[0] = shape.bytes((*kernels.formats)[buffer.format]);
+    return {sizes, 1};
+  }
+  if (buffer.is_timed()) sizes[rank++] = steps;
+  if (buffer.kind == Kind::kState) sizes[rank++] = batch;
+  std::ranges::copy(buffer.shape, sizes + rank);
+  return {sizes, rank + buffer.shape.size()};
 }
 
 template <class T>
@@ -32,15 +40,22 @@ std::vector<Tensor> run_on(const Program& program, std::vector<Tensor>& inputs, 
              reverse,
              std::vector<const T*>(count),
              std::vector<T*>(count),
-             std::vector<int64_t>(count)};
+             std::vector<int64_t>(count),
+             *current_target().frozen};
   std::vector<Tensor> results;
+  results.reserve(count);
   size_t used = 0, result_bytes = 0;
   for (size_t b = 0; b < count; ++b) {
     const Buffer& buffer = program.buffers[b];
     if (!buffer.has_input() && !buffer.has_output()) continue;
-    const std::vector<int64_t> listed = tensor_sizes(buffer, steps, program.batch);
-    const Sizes sizes(listed.data(), listed.size());
-    const int32_t dtype = buffer.integer ? aoti_torch_dtype_int64() : real_dtype;
+    const bool is_packed = buffer.kind == Kind::kPacked;
+    RNN_CHECK(!is_packed || sizeof(T) == sizeof(float),
+              "in_float64: expected False with packed weights, got True");
+    int64_t listed[kMostRank + 1];
+    const Sizes sizes = tensor_sizes(buffer, steps, program.batch, job.frozen, listed);
+    const int32_t dtype = is_packed        ? aoti_torch_dtype_uint8()
+                          : buffer.integer ? aoti_torch_dtype_int64()
+                                           : real_dtype;
     const size_t element_bytes = buffer.integer ? sizeof(int64_t) : sizeof(T);
     job.step_strides[b] = buffer.is_timed() ? buffer.width : 0;
     if (buffer.has_input()) {
@@ -75,12 +90,12 @@ std::vector<Tensor> run_program(Tensor words, std::vector<Tensor> inputs, int64_
                                 bool reverse, bool in_float64) {
   check_tensor("program", words, aoti_torch_dtype_int64());
   words = dense(words, aoti_torch_dtype_int64(), alignof(int64_t));
-  const Program program(
-      {static_cast<const int64_t*>(words.const_data_ptr()), size_t(words.numel())});
+  const auto program =
+      Program::of({static_cast<const int64_t*>(words.const_data_ptr()), size_t(words.numel())});
   RNN_CHECK(0 < steps && steps <= int64_t{1} << 40, "steps: expected from 1 to 2^40, got ", steps);
   if (in_float64)
-    return run_on<double>(program, inputs, steps, reverse, aoti_torch_dtype_float64());
-  return run_on<float>(program, inputs, steps, reverse, aoti_torch_dtype_float32());
+    return run_on<double>(*program, inputs, steps, reverse, aoti_torch_dtype_float64());
+  return run_on<float>(*program, inputs, steps, reverse, aoti_torch_dtype_float32());
 }
 
 // With no probability the numbers are uniform, and otherwise 1 or 0.

@@ -2,6 +2,7 @@
 
 #include "../plan.h"
 #include "../platform.h"
+#include "../target.h"
 
 namespace cudnnrnn::cpu::scan {
 namespace {
@@ -13,6 +14,11 @@ constexpr double kNearBytesPerCycle = 32, kFarBytesPerCycle = 16, kSharedBytesPe
 constexpr double kPackedBytesPerCycle = 6;
 constexpr int64_t kLeastSharedWeights = 8192;
 constexpr double kTileBytes = 24 << 10;
+
+double weight_bytes(const Program& program, const Instruction& product, double element_bytes) {
+  const Buffer* packed = program.packed_matrix(product);
+  return packed ? (*current_target().frozen->formats)[packed->format].element_bytes : element_bytes;
+}
 
 // Per row and step, except the weights.
 struct Bytes {
@@ -26,7 +32,8 @@ struct Bytes {
       const Instruction& instruction = program.instructions[i];
       if (!instruction.multiplies() || instruction.twin != i) continue;
       (instruction.phase == kCycle ? cycle_weights : block_weights) +=
-          instruction.shape[1] * instruction.shape[2] * element_bytes;
+          instruction.shape[1] * instruction.shape[2] *
+          weight_bytes(program, instruction, element_bytes);
     }
   }
 
@@ -68,10 +75,11 @@ double estimated_cycles(const Program& program, int64_t steps, double element_by
     }
     const bool shared = division.shares(instruction);
     const double part = shared ? 1.0 / division.team : 1;
-    const double weights = part * element_bytes * instruction.shape[1] * instruction.shape[2];
+    const double weights = part * weight_bytes(program, instruction, element_bytes) *
+                           instruction.shape[1] * instruction.shape[2];
     cycles += std::max((shared ? rows * part : own_rows) * work / kMultipliedBytesPerCycle,
                        calls * weights / (cached ? kNearBytesPerCycle : kFarBytesPerCycle));
-    cycles += weights / kPackedBytesPerCycle;
+    if (!program.packed_matrix(instruction)) cycles += weights / kPackedBytesPerCycle;
     if (!shared) continue;
     const double exchanged =
         instruction.shape[0] * (instruction.shape[1] * part + instruction.shape[2]);
@@ -107,6 +115,7 @@ Division divide(const Program& program, int64_t steps, int64_t element_bytes, in
     if (!best_cycles || cycles < best_cycles) best = division, best_cycles = cycles;
   };
   consider(1, 1);
+  if (best_cycles <= kLaunchCycles) return best;
   for (int64_t team = 1; team <= threads;
        team = team < threads ? std::min(2 * team, threads) : team + 1) {
     consider(threads / team, team);

@@ -44,7 +44,7 @@ class Loops {
   int64_t size(int index) const { return index < 0 ? 0 : loops_[index].size; }
 
   Loop take(int index) {
-    if (index < 0) return {};
+    if (index < 0) return kNoLoop;
     const Loop loop = loops_[index];
     std::copy(loops_ + index + 1, loops_ + count_--, loops_ + index);
     return loop;
@@ -120,14 +120,15 @@ void arrange_pick(Loops& loops, Nest& nest) {
 
 }  // namespace
 
-Nest make_nest(const Instruction& instruction, const Loop& steps, const Loop& rows, int lanes) {
+void make_nest(const Instruction& instruction, const Loop& steps, const Loop& rows, int lanes,
+               Nest& nest) {
   Loops loops;
   loops.add(steps);
   loops.add(rows);
-  Nest nest;
+  nest.depth = nest.inner = kNoLoop;
   const bool picks = instruction.family() == Family::kPick;
   for (int d = 0; d < instruction.rank; ++d) {
-    Loop loop{instruction.shape[d]};
+    Loop loop{instruction.shape[d], {}};
     for (int i = 0; i < kMostOperands; ++i) loop.strides[i] = instruction.operands[i].strides[d];
     if (picks && d == instruction.rank - 1) {
       nest.depth = loop;
@@ -145,7 +146,6 @@ Nest make_nest(const Instruction& instruction, const Loop& steps, const Loop& ro
   nest.repeated = repeated_inputs(nest.walk == Walk::kAcross ? nest.depth : nest.inner,
                                   instruction.operand_count() - 1);
   loops.move_into(nest);
-  return nest;
 }
 
 }  // namespace cudnnrnn::cpu::scan

@@ -6,10 +6,12 @@
 
 namespace cudnnrnn::cpu::scan {
 
+// It has no defaults, since filling the unused ones of every nest would slow a short call down.
 struct Loop {
-  int64_t size = 1;
-  int64_t strides[kMostOperands] = {};
+  int64_t size;
+  int64_t strides[kMostOperands];
 };
+inline constexpr Loop kNoLoop{1, {}};
 
 enum class Walk {
   kAlong,      // vectors along `inner`; a fold also runs down `depth`
@@ -27,6 +29,7 @@ struct Nest {
 };
 
 // `steps` and `rows` come first among the loops.
-Nest make_nest(const Instruction& instruction, const Loop& steps, const Loop& rows, int lanes);
+void make_nest(const Instruction& instruction, const Loop& steps, const Loop& rows, int lanes,
+               Nest& nest);
 
 }  // namespace cudnnrnn::cpu::scan

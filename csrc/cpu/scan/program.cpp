@@ -1,6 +1,10 @@
 #include "program.h"
 
+#include <array>
+#include <atomic>
+
 #include "../../error.h"
+#include "../frozen/format.h"
 
 namespace cudnnrnn::cpu::scan {
 namespace {
@@ -34,8 +38,13 @@ int64_t times(int64_t a, int64_t b) {
 
 Buffer read_buffer(Reader& reader) {
   Buffer buffer{Kind(reader.take("a buffer's kind", 0, int(Kind::kCount) - 1)), false, 1, {}};
-  buffer.integer = reader.take("a buffer's type", 0, !buffer.is_total());
-  buffer.shape.resize(reader.take("a rank", 0, kMostRank));
+  if (buffer.kind == Kind::kPacked) {
+    buffer.format = reader.take("a format", 0, std::tuple_size_v<frozen::WeightFormats> - 1);
+  } else {
+    buffer.integer = reader.take("a buffer's type", 0, !buffer.is_total());
+  }
+  buffer.shape.resize(buffer.kind == Kind::kPacked ? reader.take("a rank", 2, 2)
+                                                   : reader.take("a rank", 0, kMostRank));
   for (int64_t& size : buffer.shape) {
     size = reader.take("a size", 1, kLargest);
     buffer.width = times(buffer.width, size);
@@ -70,8 +79,12 @@ bool is_product(const Program& program, const Instruction& instruction) {
   const auto is_shared = [&](const Operand& operand) {
     return program.buffers[operand.buffer].kind == Kind::kFixed && !operand.row_stride;
   };
-  return instruction.rank == 3 && result.strides[1] == 1 && left.strides[2] == 1 &&
-         is_shared(matrix) && (matrix.strides[1] == 1 || matrix.strides[2] == 1) &&
+  if (instruction.rank != 3 || result.strides[1] != 1 || left.strides[2] != 1) return false;
+  if (const Buffer* packed = program.packed_matrix(instruction)) {
+    return instruction.operand_count() == 3 &&
+           std::ranges::equal(packed->shape, std::span(instruction.shape + 1, 2));
+  }
+  return is_shared(matrix) && (matrix.strides[1] == 1 || matrix.strides[2] == 1) &&
          (instruction.operand_count() == 3 || (is_shared(bias) && bias.strides[1] == 1));
 }
 
@@ -94,6 +107,9 @@ void check_form(const Program& program, const Instruction& instruction) {
           (family == Family::kOuter ? is_outer(instruction) : is_product(program, instruction)),
       "program: expected contiguous lines in the operands of ", name, ", got other strides");
   for (int j = 0; j < instruction.operand_count(); ++j) {
+    RNN_CHECK(program.buffers[instruction.operands[j].buffer].kind != Kind::kPacked ||
+                  (family == Family::kProduct && j == 2),
+              "program: expected a packed buffer only as a product's matrix, got one in ", name);
     const bool integer = instruction.integers() >> j & 1;
     RNN_CHECK(program.buffers[instruction.operands[j].buffer].integer == integer,
               "program: expected ", integer ? "integers" : "real numbers", " in operand ", j,
@@ -154,6 +170,26 @@ Program::Program(std::span<const int64_t> words) {
     phases[phase] = {phases[phase].size() ? phases[phase].begin : index, index + 1};
     instructions.push_back(next);
   }
+}
+
+std::shared_ptr<const Program> Program::of(std::span<const int64_t> words) {
+  struct Known {
+    std::vector<int64_t> words;
+    std::shared_ptr<const Program> program;
+  };
+  static std::array<Known, 32> known;
+  static size_t oldest = 0;
+  static std::atomic_flag busy;
+
+  // Nobody waits here, so neither another thread nor a fork can hold a call up.
+  if (busy.test_and_set(std::memory_order_acquire)) return std::make_shared<Program>(words);
+  const auto release = [](std::atomic_flag* flag) { flag->clear(std::memory_order_release); };
+  const std::unique_ptr<std::atomic_flag, decltype(release)> held(&busy, release);
+  for (const Known& entry : known) {
+    if (entry.program && std::ranges::equal(entry.words, words)) return entry.program;
+  }
+  Known made{{words.begin(), words.end()}, std::make_shared<Program>(words)};
+  return (known[oldest++ % known.size()] = std::move(made)).program;
 }
 
 }  // namespace cudnnrnn::cpu::scan

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -15,6 +16,7 @@ inline constexpr int kMostRank = 6, kMostOperands = 4;
 enum class Kind {
   // Tensors that are read, whose width is the elements of a step for the whole batch.
   kFixed,
+  kPacked,  // a product's frozen matrix and bias; its shape is the columns and the depth
   kStream,
   // Tensors that are written, likewise.
   kResult,
@@ -35,6 +37,7 @@ struct Buffer {
   bool integer;  // it holds int64_t, and otherwise the floating type of the run
   int64_t width;
   std::vector<int64_t> shape;  // of a step, or of a row
+  int64_t format = 0;          // of a packed one
 
   bool is_scratch() const { return kind >= Kind::kStep; }
   bool is_timed() const { return kind >= Kind::kStream && kind <= Kind::kReserve; }
@@ -71,6 +74,8 @@ struct Instruction {
 struct Program {
   // Throws unless every access lies inside its buffer, for every row of the batch.
   explicit Program(std::span<const int64_t> words);
+  // The same, but it remembers the latest few, since reading one takes as long as a small step.
+  static std::shared_ptr<const Program> of(std::span<const int64_t> words);
 
   int64_t batch;
   // Scratch then holds one element of all the rows side by side, for rows too narrow for a vector.
@@ -78,6 +83,13 @@ struct Program {
   std::vector<Buffer> buffers;
   std::vector<Instruction> instructions;
   Range phases[kPhases];
+
+  // Null unless the instruction is a product with a packed matrix.
+  const Buffer* packed_matrix(const Instruction& instruction) const {
+    const Buffer& matrix = buffers[instruction.operands[2].buffer];
+    return instruction.family() == Family::kProduct && matrix.kind == Kind::kPacked ? &matrix
+                                                                                    : nullptr;
+  }
 };
 
 }  // namespace cudnnrnn::cpu::scan

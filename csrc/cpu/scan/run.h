@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "../memory.h"
+#include "../pass.h"
 #include "../threads.h"
 #include "division.h"
 
@@ -18,6 +19,7 @@ struct Job {
   std::vector<const T*> inputs;
   std::vector<T*> outputs;
   std::vector<int64_t> step_strides;  // 0 too for a stream that is the same at every step
+  const FrozenKernels& frozen;        // for the packed buffers
 };
 
 // A thread's place in the division.

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import operator
 import types
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -49,8 +50,14 @@ def _trace(step: Any, init: Any, xs: Any) -> Any:
     return (*states, *leaves("y", y), None)[0], y
 
 
+class _Trace(NamedTuple):
+    graph: StepGraph
+    codes: list[Any]  # that Dynamo followed
+    operands: Callable[..., Any]  # from what Dynamo fetched, gives what the graph takes
+
+
 def _fetcher(module: fx.GraphModule, example: Any) -> Callable[..., Any]:
-    """A Dynamo back end. In place of each result it returns the step's graph and its operands."""
+    """A Dynamo back end. In place of each result it returns the trace and what it fetched."""
     call = next(node for node in module.graph.nodes if node.target is _traced)
     graph = StepGraph(getattr(module, call.args[0].target))
     count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
@@ -60,10 +67,8 @@ def _fetcher(module: fx.GraphModule, example: Any) -> Callable[..., Any]:
             copies[node] = outer.node_copy(node, copies.__getitem__)
     outer.output(fx.node.map_arg(call.args[1:], copies.__getitem__))
     operands = fx.GraphModule(module, outer).forward
-    codes = private.traced_code()
-    return lambda *inputs: (
-        [types.SimpleNamespace(graph=graph, codes=codes, given=operands(*inputs))] * count
-    )
+    trace = _Trace(graph, private.traced_code(), operands)
+    return lambda *inputs: [types.SimpleNamespace(trace=trace, inputs=inputs)] * count
 
 
 def _circumstances(thing: Any, depth: int = 4) -> Any:
@@ -166,7 +171,7 @@ class _Captures:
             self._renew()
         found = self._look_up(step, *examples)
         if found is not None and found[0] is not None:
-            if allowance := found[0].graph.allowance:
+            if allowance := found[0].trace.graph.allowance:
                 allowance.note_native(steps)
             return found
         circumstances = _circumstances(step)
@@ -194,6 +199,20 @@ class _Captures:
         # Where the step settles, the rest of it is traced as another, whose failures lapse.
         failure.steps_since += 0 if failure.problem.has_settled else steps
         raise failure.problem.anew()
+
+    def check_of_trace(self, step: Any, init: Any, xs: Any) -> Callable[[], bool]:
+        given, watched = (step, _example(init, ()), _example(xs, (2,))), self._watched
+        look_up = functools.partial(self._look_up, *given)
+        if (found := look_up()) is None:
+            return lambda: False
+        trace, fetched = found[0].trace, found[0].inputs
+
+        def holds() -> bool:
+            if watched.have_changed() or (now := look_up()) is None or now[0].trace is not trace:
+                return False
+            return all(map(operator.is_, now[0].inputs, fetched))
+
+        return holds
 
     def _allowance_for(self, circumstances: Any) -> Allowance:
         if circumstances not in self._allowances and len(self._allowances) >= _MOST_SHAPES:
@@ -240,17 +259,24 @@ class _Captures:
             raise NotNativeError("Dynamo is switched off")
         if found[0] is None:
             raise NotNativeError("it has no state")
-        graph = self._latest = found[0].graph
+        graph, codes, _ = found[0].trace
+        self._latest = graph
         graph.allowance, graph.read_in_backward = allowance, read_in_backward
-        self._watched.add(reads, set(found[0].codes))
+        self._watched.add(reads, set(codes))
         try:
-            reads.check(graph, found[0].codes)
+            reads.check(graph, codes)
         except NotNativeError as problem:
             graph.obstacle = problem.anew()
         return found
 
 
 _captures: dict[Any, _Captures] = {}
+
+
+def check_of_trace(step: Any, init: Any, xs: Any) -> Callable[[], bool]:
+    """It tells later whether this step still has the trace and the operands that it has now."""
+    captures = _captures.get(code_of(step))
+    return captures.check_of_trace(step, init, xs) if captures else lambda: False
 
 
 def capture(request: Request) -> tuple[StepGraph, Operands, Any]:
@@ -262,7 +288,8 @@ def capture(request: Request) -> tuple[StepGraph, Operands, Any]:
                 del _captures[next(iter(_captures))]
             captures = _captures.setdefault(key, _Captures())
     found, y = captures.fetch(request)
+    graph, given = found.trace.graph, found.trace.operands(*found.inputs)
     try:
-        return found.graph, found.graph.operands(found.given), y
+        return graph, graph.operands(given), y
     except (ArithmeticError, ValueError, RuntimeError) as error:
         raise NotNativeError(f"its numbers raised {error!r}", uncertain=True) from error

@@ -111,6 +111,16 @@ class ForwardPass:
             results.append(_own(over_steps(values, node, steps), copied or not node.varying))
         return results, [values[node] for node in self.reserve] if keep else []
 
+    def results_of_its_program(self) -> list[Node] | None:
+        """Gives the final states and the outputs, if one inner loop leaves torch nothing to do."""
+        staged, ys = self.staged, self._outputs[self.state_count :]
+        part = staged.parts[0]
+        if len(staged.parts) > 1 or staged.once or staged.loop.draws or part.loop.dims:
+            return None
+        if part.stages.before or part.stages.after or self._checks or any(self._copied):
+            return None
+        return [*self._states, *ys] if {*ys} <= {*part.inner.outputs} else None
+
     def axes_for_backward(self, cotangents: dict[int, Node]) -> Axes:
         found: dict[Any, dict[Node, Any]] = {}
         for part in self.staged.parts:

@@ -43,7 +43,8 @@ class StagedLoop:
         self.parts = parts = parts_of(loop, target, axes)
         self.inners = [part.inner for part in parts]
         self.inner_outputs = [node for inner in self.inners for node in inner.outputs]
-        self._once = [*dict.fromkeys(node for part in parts for node in part.stages.once)]
+        self.known: Values = {}  # what is the same in every call, and so not among `once`
+        self.once = [*dict.fromkeys(node for part in parts for node in part.stages.once)]
         self._final = parts[-1].stages.final
 
         in_torch = [node for part in parts for node in (*part.stages.before, *part.stages.after)]
@@ -88,7 +89,8 @@ class StagedLoop:
         unwanted: Collection[Node] = (),
     ) -> None:
         """Adds the streams and results to `values`, and replaces the `states` by the last ones."""
-        evaluate(self._once, values, sizes)
+        values |= self.known
+        evaluate(self.once, values, sizes)
         block, drawn = self._lengths_at(sizes)
         if steps <= block:
             if self.loop.draws:

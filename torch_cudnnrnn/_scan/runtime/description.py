@@ -23,6 +23,10 @@ def describe_plan(job: Job, with_sources: bool = False) -> str:
     telling = max(plan.inners, key=lambda inner: (bool(inner.obstacle), len(inner.summary)))
     lines, loops = [f"{telling.summary}."], {"Forward": forward.staged}
     lines += [f"Not in generated kernels: {job.passed_over}."] * bool(job.passed_over)
+    if job.frozen:
+        counts = collections.Counter(job.frozen.formats).items()
+        packed = ", ".join(f"{count} in {name}" for name, count in counts)
+        lines.append(f"It is frozen. Packed matrices: {packed or 'none'}.")
     draws = [draw.method[:-1] for draw in recording.draws.values()]
     if plan.flowing:
         loops["Backward"] = plan.backward(plan.flowing, sizes).staged

@@ -108,6 +108,7 @@ def rehearsed(
 
 class _Settling(UsersStep):
     _finder: SlotFinder
+    can_be_repeated = True
 
     def masked_for_loop(self, step: FlatStep, masks: Masks) -> FlatStep:
         return self._finder.masked(step)

@@ -30,7 +30,7 @@ class Request(NamedTuple):
 
 
 class _Ours(Source):
-    is_ours = True
+    is_ours = can_be_repeated = True
 
 
 @private.outside_dynamo

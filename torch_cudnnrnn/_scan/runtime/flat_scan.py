@@ -14,12 +14,14 @@ from ..masks import Masks, masked, masks_for, with_masks
 from ..observe.obstacles import Obstacles
 from ..plan.cache import plan_for
 from ..plan.first_use import check_before_use
+from ..plan.frozen import frozen_for, frozen_marks
 from ..plan.setting import Setting, autocast_of
 from ..python_loop import Flattened, run_loop
 from ..targets.choice import targets_for
 from ..trees import FlatStep, Tensors
 from .description import describe_loop, describe_plan
 from .planned import Job, run_planned
+from .repeats import offer
 from .reporting import is_news, refusal, warn_once
 from .watching import (
     PLAIN,
@@ -49,6 +51,7 @@ class Source:
 
     before_backward: Sequence[Callable[[], None]] = ()  # Each raises if the trace no longer holds.
     is_ours = False  # our own steps are few, so a new plan is always worth its cost
+    can_be_repeated = False
 
     def __init__(self, step: ExplicitStep, operands: Operands) -> None:
         self._captured, self.owner = (step, operands), step
@@ -74,6 +77,10 @@ class Source:
     def instead(self, fallback: Fallback) -> list[Tensor]:
         return in_the_loop(self, fallback)
 
+    def check_of_its_trace(self) -> Callable[[], bool]:
+        """It tells later whether `capture` would give the very same step and operands."""
+        return lambda: True
+
 
 def prepare(
     source: Source, states: Tensors, xs: Tensors, masks: Masks, reverse: bool, insist: bool
@@ -98,7 +105,8 @@ def prepare(
     inputs = [*states, *xs, *tensors]
     check_not_freed(inputs)
     setting = Setting(step, numbers, masks, autocast_of(states[0]), len(states), len(xs))
-    targets, passed_over = targets_for(states[0]), None
+    marks = frozen_marks(inputs, len(tensors))
+    targets, passed_over = targets_for(states[0], bool(marks)), None
     for target in targets:
         try:
             planned = plan_for(setting, inputs, target, insist or source.is_ours)
@@ -121,7 +129,8 @@ def prepare(
     checks = [*source.before_backward]
     if step.operator_python:
         checks.append(step.operator_python.check_before_backward)
-    return Job(planned, setting, reverse, checks, passed_over), inputs
+    frozen = frozen_for(planned, inputs, marks) if marks else None
+    return Job(planned, setting, reverse, checks, passed_over, frozen), inputs
 
 
 def on_a_plan(*call: Any) -> list[Tensor]:
@@ -142,6 +151,7 @@ def on_a_plan(*call: Any) -> list[Tensor]:
         if problem.reason == ONE_WAY:
             job.setting.step.wrong_guesses.add()
         raise
+    offer(job, inputs, call[0])
     if is_explained:
         note(describe_plan(job))
     return results

@@ -16,6 +16,7 @@ from ..errors import KernelError, NotNativeError
 from ..graph.replay import replaying
 from ..plan.cache import Planned
 from ..plan.first_use import check_before_use
+from ..plan.frozen import Frozen
 from ..plan.setting import Setting
 from ..trees import Tensors
 from .reporting import warn_once
@@ -31,6 +32,7 @@ class Job(NamedTuple):
     reverse: bool
     before_backward: Sequence[Callable[[], None]]
     passed_over: NotNativeError | None  # why a better target did not take it
+    frozen: Frozen | None  # takes the place of the plan's forward pass
 
 
 def run_planned(job: Job, inputs: Tensors) -> list[Tensor]:
@@ -47,6 +49,8 @@ def _run(job: Job, inputs: Tensors) -> list[Tensor]:
     plan, sizes = job.planned
     if plan.flowing:
         return list(_apply(job, *map(safe_to_keep, inputs)))
+    if job.frozen:
+        return job.frozen.run(inputs, job.reverse, sizes)
     if not torch.is_grad_enabled():
         return plan.forward.run(inputs, job.reverse, sizes, keep=False)[0]
     with torch.no_grad():
@@ -97,7 +101,7 @@ def gradients(
 ) -> dict[int, Tensor]:
     if not grads:
         return {}
-    (plan, sizes), setting, reverse, before_backward, _ = job
+    (plan, sizes), setting, reverse, before_backward = job[:4]
     for check in before_backward:
         check()
     check_not_freed(inputs)

@@ -18,7 +18,7 @@ from .flat_scan import Source
 
 _LACKING = private.lacking_for_dynamo()
 if not _LACKING:
-    from ..capture.dynamo import Request, capture
+    from ..capture.dynamo import Request, capture, check_of_trace
 
 
 def _are_equal(old: Any, new: Any) -> bool:
@@ -74,6 +74,9 @@ class UsersStep(Source):
         if graph.read_in_backward and torch.is_grad_enabled():
             self.before_backward = [_unchanged(graph.read_in_backward, self.call.step)]
         return graph, operands
+
+    def check_of_its_trace(self) -> Callable[[], bool]:
+        return check_of_trace(*self.call[:3])
 
     def _try_once(self) -> None:
         if step := self.step_for_trial():

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..gpu_switch import kernels_are_on
-from .cpu.interpreted_loop import InterpretedLoop
+from .cpu.interpreted_loop import FrozenLoop, InterpretedLoop
 from .in_torch import TorchLoop
 from .target import InnerLoop
 
@@ -14,10 +14,11 @@ def generates_kernels(tensor: Tensor) -> bool:
     return targets_for(tensor)[0] not in (InterpretedLoop, TorchLoop)
 
 
-def targets_for(tensor: Tensor) -> tuple[type[InnerLoop], ...]:
+def targets_for(tensor: Tensor, is_frozen: bool = False) -> tuple[type[InnerLoop], ...]:
     """They come in the order in which they are tried."""
     if tensor.is_cuda and kernels_are_on():
         from .cuda.kernel_loop import KernelLoop
 
         return KernelLoop, TorchLoop
-    return TARGETS.get("cpu" if tensor.is_cpu else tensor.device.type, (TorchLoop,))
+    found = TARGETS.get("cpu" if tensor.is_cpu else tensor.device.type, (TorchLoop,))
+    return (FrozenLoop,) if is_frozen and found == (InterpretedLoop,) else found

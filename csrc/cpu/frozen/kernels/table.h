@@ -22,6 +22,7 @@ class PackedLinear {
   static int64_t result_width(int gates, int64_t units) {
     return gates * round_up(units, kBandRows);
   }
+  static int64_t adjacent_units(int64_t) { return kBandRows; }
   static RNN_INLINE int64_t column(int gates, int64_t, int gate, int64_t unit) {
     const int64_t lane = kBandVectors > 1 ? unit % kBandRows : 0;
     return (unit - lane) * gates + gate * kBandRows + lane;

@@ -28,6 +28,7 @@ class StepInterpreter {
     bool direct;  // one call of the kernel does it all
     bool resumes;
     Product<T>* product;
+    PackedProduct* packed;  // takes its place
     scan::Nest nest;
   };
 
@@ -91,7 +92,19 @@ class StepInterpreter {
   void prepare_product(Carver& own, int64_t index) {
     const Instruction& instruction = program_.instructions[index];
     if (instruction.twin != index) {
-      if (bound_) bound_[index].product = bound_[instruction.twin].product;
+      if (!bound_) return;
+      bound_[index].product = bound_[instruction.twin].product;
+      bound_[index].packed = bound_[instruction.twin].packed;
+      return;
+    }
+    if (bound_) bound_[index].product = nullptr, bound_[index].packed = nullptr;
+    if (const scan::Buffer* matrix = program_.packed_matrix(instruction)) {
+      PackedProduct* place = own.take<PackedProduct>(1);
+      const auto* strips =
+          reinterpret_cast<const float*>(job_.inputs[instruction.operands[2].buffer]);
+      const PackedProduct product(own, job_.frozen, *matrix, strips, own_columns(instruction),
+                                  most_rows(instruction));
+      if (place) bound_[index].packed = new (place) PackedProduct(product);
       return;
     }
     Product<T>* place = own.take<Product<T>>(1);
@@ -193,6 +206,7 @@ class StepInterpreter {
   T* address(const scan::Operand& operand, int64_t time) const {
     const int64_t b = operand.buffer;
     const scan::Buffer& buffer = program_.buffers[b];
+    if (buffer.kind == Kind::kPacked) return nullptr;
     if (buffer.is_scratch()) {
       T* first = buffer.kind == Kind::kNextState ? scratch_[b - 1] + step_stride(b) * slots(b)
                                                  : scratch_[b];
@@ -216,23 +230,29 @@ class StepInterpreter {
     }
   }
 
-  void arrange(Instruction instruction, Bound& bound) const {
-    scan::Loop steps{instruction.phase == scan::kCycle ? 1 : steps_}, rows{rows_};
+  void arrange(const Instruction& instruction, Bound& bound) const {
+    if (!program_.across_rows) return arrange_as_laid_out(instruction, bound);
+    Instruction across = instruction;
+    for (int j = 0; j < across.operand_count(); ++j) {
+      scan::Operand& operand = across.operands[j];
+      if (!program_.buffers[operand.buffer].is_scratch()) continue;
+      operand.row_stride = 1;
+      for (int d = 0; d < across.rank; ++d) operand.strides[d] *= across.shape[d] > 1 ? rows_ : 0;
+    }
+    arrange_as_laid_out(across, bound);
+  }
+
+  void arrange_as_laid_out(const Instruction& instruction, Bound& bound) const {
+    scan::Loop steps{instruction.phase == scan::kCycle ? 1 : steps_, {}}, rows{rows_, {}};
     for (int j = 0; j < instruction.operand_count(); ++j) {
-      scan::Operand& operand = instruction.operands[j];
-      const scan::Buffer& buffer = program_.buffers[operand.buffer];
-      const bool across = program_.across_rows && buffer.is_scratch();
-      steps.strides[j] = step_stride(operand.buffer);
-      rows.strides[j] = across ? 1 : operand.row_stride;
-      for (int d = 0; across && d < instruction.rank; ++d) {
-        operand.strides[d] *= instruction.shape[d] > 1 ? rows_ : 0;
-      }
+      steps.strides[j] = step_stride(instruction.operands[j].buffer);
+      rows.strides[j] = instruction.operands[j].row_stride;
     }
     std::copy_n(steps.strides, kOperands, bound.step_strides);
     std::fill_n(bound.data, kOperands, nullptr);
     bound.direct = false;
     if (instruction.multiplies() || !rows_) return;
-    bound.nest = scan::make_nest(instruction, steps, rows, kLanes<T>);
+    scan::make_nest(instruction, steps, rows, kLanes<T>, bound.nest);
     bound.kernel = choose_kernel<T>(instruction.operation, bound.nest);
     bound.resumes = program_.buffers[instruction.operands[0].buffer].is_total();
     bound.direct = !bound.nest.others && !gathers(instruction, bound);
@@ -309,8 +329,10 @@ class StepInterpreter {
       Carver memory = Carver::reusing(outer_memory_, outer_bytes_);
       add_outer_products<T>(memory, own_columns(instruction), instruction.shape[2], lists.first,
                             lists.second, count, data[0], instruction.operands[0].strides[1]);
-    } else {
+    } else if (bound.product) {
       bound.product->apply(lists.first, count, lists.second);
+    } else if constexpr (std::is_same_v<T, float>) {
+      bound.packed->apply(lists.first, count, lists.second);
     }
     if (shared) seat_.barrier->wait(division_.team);
   }

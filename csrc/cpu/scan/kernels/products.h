@@ -36,6 +36,50 @@ class Product {
   T** results_;
 };
 
+// The same, with a matrix that was packed beforehand in one of the frozen formats.
+class PackedProduct {
+ public:
+  PackedProduct(Carver& memory, const FrozenKernels& kernels, const scan::Buffer& matrix,
+                const float* strips, Range columns, int64_t most_rows)
+      : format_((*kernels.formats)[matrix.format]),
+        columns_(columns),
+        // The frozen kernels' vectors may be narrower than the interpreter's.
+        band_rows_(std::max<int64_t>(frozen::kStripRows, kernels.vector_bytes / sizeof(float))),
+        is_padded_(columns.size() % band_rows_),
+        padded_(memory, memory, is_padded_ ? most_rows : 0, round_up(columns.size(), band_rows_)),
+        results_(memory.take<float*>(most_rows)) {
+    product_.gates = 1;
+    product_.depth = matrix.shape[1];
+    product_.strip_count = ceil_div(columns.size(), frozen::kStripRows);
+    product_.band_count = ceil_div(columns.size(), band_rows_);
+    product_.strips = reinterpret_cast<const std::byte*>(strips) +
+                      columns.begin / frozen::kStripRows * format_.strip_bytes(product_.depth);
+    product_.scratch = memory.take<std::byte>(most_rows * frozen::scratch_bytes(product_.depth));
+    product_.operands = memory.take<const void*>(most_rows);
+  }
+
+  void apply(const float* const* left, int64_t count, float* const* results) {
+    if (!columns_.size() || !count) return;
+    for (int64_t i = 0; i < count; ++i) results_[i] = results[i] + columns_.begin;
+    product_.inputs = left, product_.rows = count;
+    product_.results = is_padded_ ? padded_.rows() : results_;
+    format_.multiply(product_);
+    product_.backwards = !product_.backwards;
+    for (int64_t i = 0; is_padded_ && i < count; ++i) {
+      copy_row(padded_[i], columns_.size(), results_[i]);
+    }
+  }
+
+ private:
+  const frozen::WeightFormat& format_;
+  Range columns_;
+  int64_t band_rows_;
+  bool is_padded_;  // since the kernels write whole bands
+  RowBuffer<float> padded_;
+  float** results_;
+  frozen::Product product_{};
+};
+
 // Adds outer products to one thread's lines of a total. All of a program's take turns in its
 // memory.
 template <class T>

@@ -1,6 +1,7 @@
 """A program as the interpreter takes it, with the tensors that it reads and writes."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ...program.dtypes import INTEGERS
 from ...program.instructions import Check, Constants, Positions, Program
 from ...program.views import Buffer, Role
 from ...sizes import Size, Sizes, resolved
-from .encode import encode
+from .encode import Packed, encode
 from .fusion import fused
 from .layout import is_better_across_rows, with_gathered_operands
 from .memory import with_shared_scratch, without_copies
@@ -43,8 +44,17 @@ class Executable:
 
     def __init__(self, program: Program) -> None:
         self.dtype = real_type(program)
-        final, across_rows = _for_interpreter(program, self.dtype)
-        words = encode(final, across_rows)
+        final, self._across_rows = _for_interpreter(program, self.dtype)
+        self._load(final)
+
+    def with_program(self, final: Program) -> "Executable":
+        """Takes a variant of its own `final` program."""
+        other = copy.copy(self)
+        other._load(final)
+        return other
+
+    def _load(self, final: Program) -> None:
+        self.final, words = final, encode(final, self._across_rows)
         self._words = np.array([0 if isinstance(word, Size) else word for word in words], np.int64)
         self._places: dict[Size, list[int]] = {}
         for index, word in enumerate(words):
@@ -83,7 +93,36 @@ class Executable:
             return torch.tensor(numbers, dtype=buffer.dtype, device="cpu").to(stored)
         if isinstance(buffer.owner, Positions):
             return torch.arange(resolved(buffer.width, sizes), dtype=stored, device="cpu")
-        return None
+        if isinstance(buffer.owner, Packed):
+            return buffer.owner.strips
+        return buffer.owner if isinstance(buffer.owner, Tensor) else None
+
+    def runner(
+        self, sources: Sequence[int | Tensor], timed: int, reverse: bool, sizes: Sizes
+    ) -> Callable[[list[Tensor]], list[Tensor]] | None:
+        """Works as `run`, with less Python, if there is nothing to convert or to check.
+
+        Each of the `inputs` has a source: a tensor, or an index into the runner's argument. The one
+        at `timed` there gives the steps.
+        """
+        is_plain = self.outputs == self._written and not any(c for _, c in self._from_torch)
+        if not is_plain or any(buffer.owner.dtype != self.dtype for buffer in self.outputs):
+            return None
+        (words, own), is_wide = self.at(sizes), self.dtype is torch.float64
+        filled, places = own.copy(), []
+        for (index, _), source in zip(self._from_torch, sources, strict=True):
+            if isinstance(source, int):
+                places.append((index, source))
+            else:
+                filled[index] = source
+
+        def run(given: list[Tensor]) -> list[Tensor]:
+            inputs = filled.copy()
+            for index, source in places:
+                inputs[index] = given[source]
+            return _run_program(words, inputs, given[timed].size(0), reverse, is_wide)  # type: ignore[no-any-return]
+
+        return run
 
     def run(self, given: Sequence[Tensor], steps: int, reverse: bool, sizes: Sizes) -> list[Tensor]:
         words, own = self.at(sizes)

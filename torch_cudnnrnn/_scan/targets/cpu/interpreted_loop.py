@@ -1,5 +1,6 @@
 """The CPU's target: the part of a loop that is one call of the interpreter."""
 
+import copy
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from ...errors import NotNativeError
 from ...graph.loop import Loop
 from ...graph.nodes import Node
+from ...program.instructions import Program
 from ...sizes import Sizes, typical
 from ..placement import Placement
 from ..target import Values
@@ -32,16 +34,20 @@ class InterpretedLoop:
     launches, schedule, obstacle = 0, "", None
     sources: tuple[str, ...] = ()
     in_torch: Collection[Node] = ()
+    _is_for_torch = staticmethod(_has_large_weights)
 
     @classmethod
     def step_by_step(cls, loop: Loop, axes: Mapping[Node, Any], why: NotNativeError) -> Any:
         return MixedLoop(loop, axes, why)
 
     def __init__(self, loop: Loop, axes: Mapping[Node, Any]) -> None:
-        placement = Placement(loop, axes, _has_large_weights, is_interpreted=True)
+        placement = Placement(loop, axes, self._is_for_torch, is_interpreted=True)
         self.nodes, self.program = placement.nodes, placement.program
         self.axes: Mapping[Node, Any] = placement.axes
-        self.executable = executable = Executable(self.program)
+        self._take(Executable(self.program))
+
+    def _take(self, executable: Executable) -> None:
+        self.executable = executable
         self.summary = f"Native, in {str(executable.dtype).removeprefix('torch.')}"
         self.inputs, self.outputs = (
             [buffer.owner for buffer in buffers if buffer.is_tensor]
@@ -59,3 +65,14 @@ class InterpretedLoop:
         results = self.executable.run(given, steps, reverse, sizes)
         for (node, is_value), result in zip(self._written, results, strict=True):
             (values if is_value else states)[node] = result
+
+
+class FrozenLoop(InterpretedLoop):
+    """For a step with frozen weights. They are packed once, so none is too large."""
+
+    _is_for_torch = staticmethod(lambda node: False)
+
+    def with_program(self, final: Program) -> "FrozenLoop":
+        other = copy.copy(self)
+        other._take(self.executable.with_program(final))
+        return other
