@@ -8,6 +8,7 @@ from pathlib import Path
 from bench.chart import draw_chart
 from bench.cliffs import report_cliffs
 from bench.contention import report_contention
+from bench.frames import report_frames
 from bench.growth import report_memory, report_resets, report_scaling
 from bench.options import report_options
 from bench.scan import report_library_steps, report_scan, report_scan_costs
@@ -39,6 +40,7 @@ OTHER_SECTIONS = [
     "options",
     "frozen",
     "stream",
+    "frames",
 ]
 
 
@@ -94,6 +96,7 @@ def main() -> None:
         report_options,
         functools.partial(report_frozen, load_workloads(arguments.shapes)),
         report_stream,
+        report_frames,
     ]
     for section, report in zip(OTHER_SECTIONS, reports, strict=True):
         if section in sections:

@@ -53,6 +53,8 @@ def freeze(model: Model, *, precision: str = "float32") -> Model:
                 left = f"freeze left {name or 'the model'} ({kind}) as it is: {obstacle}"
                 warnings.warn(left, stacklevel=2)
         for module in made.modules():
+            if isinstance(module, getattr(torch.jit, "ScriptModule", ())):
+                continue  # No step can be traced through it.
             mark(module, precision)
             if isinstance(module, Recurrent) or options_in_use(module, training=False):
                 module._scans_are_frozen = True  # type: ignore[assignment]

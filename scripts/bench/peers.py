@@ -27,7 +27,7 @@ def _exported(workload: Workload) -> bytes:
     return file.getvalue()
 
 
-def _onnx_runtime(model: bytes, threads: int) -> Model:
+def onnx_runtime_model(model: bytes, threads: int) -> Model:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -46,7 +46,7 @@ def _onnx_runtime_int8(model: bytes, threads: int) -> Model:
         before, after = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
         before.write_bytes(model)
         quantize_dynamic(before, after, reduce_range=True)  # as it advises without VNNI
-        return _onnx_runtime(after.read_bytes(), threads)
+        return onnx_runtime_model(after.read_bytes(), threads)
 
 
 def openvino_core() -> Any:
@@ -69,7 +69,7 @@ def _openvino(model: bytes, threads: int) -> Model:
 
 
 _BUILDERS = {
-    ONNX_RUNTIME: ("onnxruntime", _onnx_runtime),
+    ONNX_RUNTIME: ("onnxruntime", onnx_runtime_model),
     OPENVINO: ("openvino", _openvino),
     ONNX_RUNTIME_INT8: ("onnxruntime", _onnx_runtime_int8),
 }

@@ -46,7 +46,7 @@ def learned(*things: Any) -> list[Any]:
 
 
 def weight(*shape: int, scale: float = 1.0) -> Any:
-    return (randn(shape) * scale).requires_grad_()
+    return nn.Parameter(randn(shape) * scale)
 
 
 def stock_cell(T: int = 128, B: int = 8, D: int = 64, H: int = 128) -> Case:
@@ -189,7 +189,7 @@ class Spike(torch.autograd.Function):
 
 def spiking(T: int = 100, B: int = 16, D: int = 64, H: int = 128) -> Case:
     """A surrogate gradient and a detach. A spike can flip on rounding: compare in float64."""
-    wx, wh, beta = nn.Linear(D, H), nn.Linear(H, H), torch.full((H,), 0.9, requires_grad=True)
+    wx, wh, beta = nn.Linear(D, H), nn.Linear(H, H), nn.Parameter(torch.full((H,), 0.9))
 
     def step(state: Any, x: Any) -> Any:
         spikes, u = state

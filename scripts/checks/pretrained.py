@@ -1,4 +1,5 @@
-"""The error of each precision on pretrained models, beside that of torch's quantize_dynamic.
+"""The error of each precision on pretrained models, beside that of torch's quantize_dynamic; and
+`interop.load` on Silero's ONNX files.
 
 The weights and the speech come from their makers' wheels, which are downloaded but not installed.
 """
@@ -14,6 +15,7 @@ from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnxruntime
 import safetensors.torch
 import torch
 from bench.serving import torch_int8
@@ -124,6 +126,26 @@ def _g2p() -> Iterator[Trial]:
     yield Trial("g2p_en's decoder, GRU(256)", decoder, lambda f: f(spoken, start)[0])
 
 
+def _silero_files(speech: Tensor) -> Iterator[tuple[str, float]]:
+    """The nodes lie in subgraphs, and their weights are cut from others. The error is against
+    ONNX Runtime on the whole file, in the state after one frame."""
+    for name in "silero_vad.onnx", "silero_vad_16k_op15.onnx":
+        path = _FOLDER / name
+        path.write_bytes(_from_wheel("silero-vad==6.0.0", f"silero_vad/data/{name}"))
+        layers = {k: v for k, v in cr.interop.load(path).items() if "else_branch" not in k}
+        script = _from_wheel("silero-vad==6.0.0", "silero_vad/data/silero_vad.jit")
+        model, state = torch.jit.load(io.BytesIO(script))._model, torch.rand(2, 1, 128) - 0.5
+        frame = speech[None, 8 * _RATE :][:, :576]
+        session = onnxruntime.InferenceSession(path)
+        feed = {"input": frame.numpy(), "state": state.numpy(), "sr": np.array(_RATE)}
+        exact = torch.tensor(
+            session.run(None, {i.name: feed[i.name] for i in session.get_inputs()})[1]
+        )
+        features = model.encoder(model.run_extractors(frame)).permute(2, 0, 1)
+        found = [torch.cat(layer(features, state.chunk(2))[1]) for layer in layers.values()]
+        yield name, max(float((each - exact).norm() / exact.norm()) for each in found)
+
+
 @torch.no_grad()
 def main() -> int:
     speech, passed = _speech(), True
@@ -136,6 +158,10 @@ def main() -> int:
         wider = re.findall(r"(\w+) in float", repr(modules[-2]))
         row(name, *(f"{error:.2%}" for error in errors), ", ".join(wider))
         passed &= errors[-2] <= min(errors[-1], _MOST_INT8_ERROR)
+    heading("Layers from interop.load", "file", "relative RMS error")
+    for name, error in _silero_files(speech):
+        row(name, f"{error:.1e}")
+        passed &= error < 1e-5
     return 0 if passed else 1
 
 

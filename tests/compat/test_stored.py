@@ -70,7 +70,8 @@ def test_frozen_modules(folder, isa):
     records = torch.load(folder / "frozen.pt", weights_only=False)
     for (_, precision), (source, frozen, state, x, expected) in records.items():
         anew = cr.freeze(source, precision=precision)
-        assert_same(anew.state_dict(), state, 0)  # whatever the instruction set
+        if (folder.name, precision) != ("v4", "int8"):  # which rounded the input's matrix too
+            assert_same(anew.state_dict(), state, 0)  # whatever the instruction set
         anew.load_state_dict(state)
         assert_same([frozen(x), anew(x)], [expected] * 2, 1e-5)
     *_, x, expected = records["lstm", "int8"]

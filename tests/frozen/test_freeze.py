@@ -48,7 +48,7 @@ def test_the_copy_is_for_inference_and_the_original_is_untouched():
     assert_same(frozen(X), expected, 1e-6)
 
 
-@pytest.mark.parametrize(("precision", "size"), list(zip(PRECISIONS, (4, 2, 2, 1), strict=True)))
+@pytest.mark.parametrize(("precision", "size"), list(zip(PRECISIONS, (4, 2, 2, 1.5), strict=True)))
 def test_it_holds_its_weights_once(precision, size):
     layer = nn.LSTM(256, 256)
     stored = len(pickle.dumps(cr.freeze(layer, precision=precision)))
@@ -80,18 +80,6 @@ def test_a_parametrization_is_computed_once(kind, parametrized):
 class Scaled(nn.GRU):
     def forward(self, x):
         return super().forward(x * self.weight_hh_l0.norm())
-
-
-class ScansItsCell(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.cell = nn.GRUCell(4, 3)
-
-    def step(self, h, x):
-        return (self.cell(x, h),) * 2
-
-    def forward(self, x):
-        return cr.scan(self.step, x.new_zeros(x.shape[1], 3), x, strict=True)
 
 
 class MakesItsState(nn.Module):
@@ -146,14 +134,9 @@ def with_weight(value):
 @pytest.mark.parametrize(
     ("make", "precision", "reason"),
     [
-        (lambda: cr.LSTM(4, 3, layer_norm=True), "float32", "no layer_norm"),
-        (lambda: cr.GRU(4, 3, reset_after=False), "int8", "no reset_after"),
-        (lambda: cr.GRU(4, 4, input_mode="skip_input"), "float32", "skip_input"),
-        (lambda: cr.Recurrent(nn.GRUCell(4, 3)), "float32", "Recurrent"),
         (lambda: prune.l1_unstructured(cr.GRU(4, 3), "weight_hh_l0", 2), "int8", "not a parameter"),
         (lambda: Scaled(4, 3), "float32", "Scaled uses weight_hh_l0"),
         (MakesItsState, "float32", "MakesItsState uses parameters"),
-        (ScansItsCell, "int8", "ScansItsCell uses scan"),
         (DropsWeights, "float32", "DropsWeights uses _parameters"),
         (clipped_by_a_hook, "float32", "GRU uses parameters"),
         (lambda: with_forward_replaced(nn.GRU(4, 3), lambda f: f), "int8", "was replaced"),
@@ -177,9 +160,9 @@ def test_what_it_cannot_freeze_is_left_with_a_warning(make, precision, reason):
     torch.testing.assert_close(frozen(X), model.eval()(X), equal_nan=True)
 
 
-def test_int8_leaves_a_layer_whose_sums_could_overflow():
-    with pytest.warns(UserWarning, match="int8 takes at most 65536 features, got 65537"):
-        cr.freeze(nn.RNN(65537, 1), precision="int8")
+def test_int8_refuses_a_matrix_whose_sums_could_overflow():
+    with pytest.raises(RuntimeError, match="expected at most 65536 features in int8, got 65537"):
+        ops.pack_product(torch.ones(1, 65537), torch.ones(1), PRECISIONS.index("int8"))
 
 
 @pytest.mark.parametrize(
@@ -286,7 +269,7 @@ def test_malformed_packed_weights_never_crash(data, precision):
     frozen = cr.freeze(nn.LSTM(4, 9, 2, proj_size=3), precision=precision)
     expected, packed = frozen(X), frozen.packed_weights
     value = data.draw(st.sampled_from([-1, 0, 1, 2, 3, 8, 10, 2**31, 2**62]))
-    packed[:128].view(torch.int64)[data.draw(st.integers(0, 9))] = value
+    packed[:192].view(torch.int64)[data.draw(st.sampled_from([*range(10), 12, 16]))] = value
     frozen.packed_weights = packed[: data.draw(st.sampled_from([None, None, 0, 100, -64]))]
     try:
         found = frozen(X)

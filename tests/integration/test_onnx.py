@@ -272,5 +272,5 @@ def test_the_torchscript_exporter_unrolls_that_and_refuses_other_lengths(option,
     model = export(case, path, dynamo=False)
     assert_runs_like(model, path, tensors_of(resized(case, case.steps, 7)))
     for steps in 3, 5:
-        with pytest.raises(Exception, match="Split|Gather"):
+        with pytest.raises(Exception, match=r"Split|Gather"):
             assert_runs_like(model, path, tensors_of(resized(case, steps, 3)))

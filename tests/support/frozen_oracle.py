@@ -1,5 +1,7 @@
 """What a frozen layer computes, as docs/deployment.md says it, one sequence and step at a time."""
 
+import re
+
 import torch
 
 PRECISIONS = ("float32", "float16", "bfloat16", "int8")
@@ -25,13 +27,23 @@ def rounded(x, precision):
     return (((x / scale).round() + zero).clamp(0, 255) - zero) * scale
 
 
-def _one_way(layer, suffix, xs, h, c, anew, precision):
-    roles = ["ih", "hh"] + ["hr"] * bool(layer.proj_size)
-    matrices = {r: stored(getattr(layer, f"weight_{r}{suffix}"), precision) for r in roles}
+def exceptions_in(frozen):
+    """The matrices that its repr says to have another format than the layer's."""
+    return dict(re.findall(r"(weight\w+) in (\w+)", repr(frozen)))
+
+
+def _one_way(layer, suffix, xs, h, c, anew, format_of):
+    names = {r: f"weight_{r}{suffix}" for r in ("ih", "hh", "hr")}
+    matrices = {
+        r: stored(getattr(layer, n), format_of(n)) for r, n in names.items() if hasattr(layer, n)
+    }
 
     def linear(role, x):
         bias = getattr(layer, f"bias_{role}{suffix}", None)
-        product = matrices[role] @ rounded(x, precision)
+        if role in matrices:
+            product = matrices[role] @ rounded(x, format_of(names[role]))
+        else:
+            product = x.repeat(len(matrices["hh"]) // len(x))
         return product if bias is None else product + bias.detach().float()
 
     outputs = []
@@ -55,8 +67,12 @@ def _one_way(layer, suffix, xs, h, c, anew, precision):
     return outputs, h, c
 
 
-def run(layer, x, precision, states=(), lengths=None, resets=None):
+def run(layer, x, precision, states=(), lengths=None, resets=None, exceptions=()):
     """The output, h and c, for time-major input."""
+
+    def format_of(name):
+        return dict(exceptions).get(name, precision)
+
     steps, batch = x.shape[:2]
     ways, widths = (
         1 + layer.bidirectional,
@@ -72,11 +88,11 @@ def run(layer, x, precision, states=(), lengths=None, resets=None):
         anew = [resets is not None and bool(resets[t, b]) for t in range(length)]
         for index in range(layer.num_layers if length else 0):
             i, name = index * ways, f"_l{index}"
-            ys, h[i, b], c[i, b] = _one_way(layer, name, xs, h[i, b], c[i, b], anew, precision)
+            ys, h[i, b], c[i, b] = _one_way(layer, name, xs, h[i, b], c[i, b], anew, format_of)
             if ways == 2:
                 mirrored = (xs[::-1], h[i + 1, b], c[i + 1, b], [False, *anew[:0:-1]])
                 back, h[i + 1, b], c[i + 1, b] = _one_way(
-                    layer, name + "_reverse", *mirrored, precision
+                    layer, name + "_reverse", *mirrored, format_of
                 )
                 ys = [torch.cat(pair) for pair in zip(ys, back[::-1], strict=True)]
             xs = [y.clone() for y in ys]

@@ -14,6 +14,7 @@ from torch import Tensor
 PRECISIONS = ("float32", "float16", "bfloat16", "int8")
 PROBE_STEPS = 32
 _MOST_ERROR = 0.02
+_MOST_ERROR_OF_HALVES = 0.004  # More shows a chaotic model, whose error grows past any probe's.
 # A larger bias cancels an offset in the features, which multiplies the weights' rounding too.
 _LARGEST_USUAL_BIAS = 16
 
@@ -42,24 +43,30 @@ def probe_noise(shape: Sequence[int], seed: int = 0) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
-def too_sensitive(candidates: Sequence[int], run: Callable[[set[int]], list[Tensor]]) -> set[int]:
-    """Finds the matrices whose rounding would carry the error past the bound.
+def formats_under_int8(
+    wide: Sequence[str], bounded: Sequence[int], run: Callable[[Sequence[str]], list[Tensor]]
+) -> list[str]:
+    """Gives int8 to as many of the `bounded` matrices as keep the error within the bound.
 
-    `run` gives the results on noise, with the given matrices in int8 and the others exact.
+    The others have their `wide` formats, or float32 if the model amplifies even those roundings.
+    `run` takes a format for each matrix, and gives the results on noise.
     """
-    exact = run(set()) if candidates else []
+    exact = run(["float32"] * len(wide))
 
-    def error(rounded: set[int]) -> float:
+    def formats(rounded: Sequence[int]) -> list[str]:
+        return ["int8" if index in rounded else own for index, own in enumerate(wide)]
+
+    def error(rounded: Sequence[int]) -> float:
         errors = [
             float((found - wanted).double().norm() / wanted.double().norm().clamp(min=1e-30))
-            for found, wanted in zip(run(rounded), exact, strict=True)
+            for found, wanted in zip(run(formats(rounded)), exact, strict=True)
         ]
         return math.inf if any(map(math.isnan, errors)) else max(errors, default=0)
 
-    rounded = [*candidates]
-    if rounded and error({*rounded}) > _MOST_ERROR:
-        rounded.sort(key=lambda index: error({index}))
-        rounded.pop()
-        while rounded and error({*rounded}) > _MOST_ERROR:
-            rounded.pop()
-    return {*candidates} - {*rounded}
+    if error(bounded) <= _MOST_ERROR:
+        return formats(bounded)
+    ranked = sorted(bounded, key=lambda index: error([index]))
+    for count in reversed(range(len(ranked))):
+        if error(ranked[:count]) <= (_MOST_ERROR if count else _MOST_ERROR_OF_HALVES):
+            return formats(ranked[:count])
+    return ["float32"] * len(wide)

@@ -1,6 +1,6 @@
 """Packs the float weights of a layer or a cell: when it is frozen, and when it loads them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from .._core.precisions import (
     PROBE_STEPS,
     can_hold,
     format_for_any_input,
+    formats_under_int8,
     probe_noise,
-    too_sensitive,
 )
 from . import frozen
 from .layer import call_for_packing
@@ -70,16 +70,12 @@ def _int8_formats(call: Call, weights: Mapping[str, Tensor]) -> list[str]:
     bounded = [i for i, name in enumerate(names) if is_squashed and not _takes_the_input(name)]
     probe = replace(call, input=probe_noise((PROBE_STEPS, _PROBE_BATCH, call.input.shape[2])))
 
-    def run(rounded: set[int]) -> list[Tensor]:
-        formats = ["int8" if i in rounded else "float32" for i in range(len(names))]
+    def run(formats: Sequence[str]) -> list[Tensor]:
         return frozen.run_frozen(frozen.pack(call, "int8", formats), probe)[:1]
 
-    rounded = {*bounded} - too_sensitive(bounded, run)
     biases = [weight for name, weight in weights.items() if name.startswith("bias")]
-    return [
-        "int8" if i in rounded else format_for_any_input(weights[name], biases)
-        for i, name in enumerate(names)
-    ]
+    wide = [format_for_any_input(weights[name], biases) for name in names]
+    return formats_under_int8(wide, bounded, run)
 
 
 def adapt_checkpoint(module: Any, state_dict: dict[str, Any], prefix: str) -> None:

@@ -138,6 +138,15 @@ class Request(NamedTuple):
     trial: Callable[[], object]
 
 
+def _is_same(new: Any, old: Any) -> bool:
+    """Dynamo makes a new tensor at each call for a float that has been seen to change."""
+    if new is old or type(new) is not type(old):
+        return new is old
+    if isinstance(new, torch.Tensor):
+        return not new.dim() and repr(new.item()) == repr(old.item())
+    return isinstance(new, (int, float)) and repr(new) == repr(old)
+
+
 class _Captures:
     """The graphs of one step's code."""
 
@@ -210,7 +219,8 @@ class _Captures:
         def holds() -> bool:
             if watched.have_changed() or (now := look_up()) is None or now[0].trace is not trace:
                 return False
-            return all(map(operator.is_, now[0].inputs, fetched))
+            given = now[0].inputs
+            return all(map(operator.is_, given, fetched)) or all(map(_is_same, given, fetched))
 
         return holds
 

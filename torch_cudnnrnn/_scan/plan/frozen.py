@@ -23,8 +23,8 @@ from ..._core.precisions import (
     PROBE_STEPS,
     can_hold,
     format_for_any_input,
+    formats_under_int8,
     probe_noise,
-    too_sensitive,
 )
 from ..errors import NotNativeError
 from ..graph.nodes import Node, ancestors, flattened
@@ -40,6 +40,7 @@ from .forward import ForwardPass
 from .runners import Runner, runner_for
 
 Marks = dict[int, str]  # the precision of each frozen input, by its index
+Matrices = Mapping[packing.Operands, packing.Matrix]
 _MOST_FOR_A_PLAN = 16
 # What is kept goes with the first of the weights, or with the plan.
 _kept: Any = WeakIdKeyDictionary()
@@ -122,50 +123,45 @@ class Frozen:
             and self._is_settled((view.offset, view.shape[1:], view.strides[1:]))
         )
 
-    def _choose_formats(
-        self, matrices: Mapping[packing.Operands, packing.Matrix], inputs: Tensors
-    ) -> dict[packing.Operands, str]:
-        unbounded = set().union(
-            *[packing.meeting_any_input(inner.program, self._constants) for inner in self._loops]
-        )
-        formats, bounded = {}, []
-        for key, (weight, bias) in matrices.items():
-            node = key[0].buffer.owner
-            marks = [self._marks[found] for found in ancestors([node]) if found in self._marks]
-            precision = min(marks, key=PRECISIONS.index, default="float32")
+    def _choose_formats(self, matrices: Matrices, inputs: Tensors) -> dict[packing.Operands, str]:
+        formats, under_int8 = {}, {}
+        for key, matrix in matrices.items():
+            sources = self._marks.keys() & ancestors([key[0].buffer.owner])
+            precision = min(
+                map(self._marks.__getitem__, sources), key=PRECISIONS.index, default="float32"
+            )
             if precision == "int8":
-                formats[key] = format_for_any_input(weight, [bias])
-                bounded += [key] * (node not in unbounded)
+                formats[key], under_int8[key] = (
+                    format_for_any_input(matrix.weight, [matrix.bias]),
+                    matrix,
+                )
             else:
-                formats[key] = precision if can_hold(precision, weight, True) else "float32"
+                formats[key] = precision if can_hold(precision, matrix.weight, True) else "float32"
         # Noise in the step would hide the rounding, and the probe must not draw any.
-        if bounded and not self._original.recording.random:
+        if under_int8 and not self._original.recording.random:
             # The step may refuse the probe, or int8 a matrix.
             with contextlib.suppress(NotNativeError, RuntimeError, IndexError):
-                formats |= dict.fromkeys(self._fit_for_int8(matrices, bounded, inputs), "int8")
+                found = self._probed(under_int8, [formats[key] for key in under_int8], inputs)
+                formats |= dict(zip(under_int8, found, strict=True))
         return formats
 
-    def _fit_for_int8(
-        self,
-        matrices: Mapping[packing.Operands, packing.Matrix],
-        bounded: Sequence[packing.Operands],
-        inputs: Tensors,
-    ) -> list[packing.Operands]:
+    def _probed(self, matrices: Matrices, wide: Sequence[str], inputs: Tensors) -> list[str]:
         nodes, count = self._original.recording.inputs, self._original.state_count
         probe = [*map(torch.zeros_like, inputs[:count])]
-        for index in range(count, len(inputs)):
-            probe.append(
-                _probe_like(inputs[index], index) if nodes[index].varying else inputs[index]
-            )
-        packed = [matrices[key].packed("int8") for key in bounded]
+        for index, given in enumerate(inputs[count:], count):
+            probe.append(_probe_like(given, index) if nodes[index].varying else given)
+        packed = functools.cache(lambda key, format: matrices[key].packed(format))
 
-        def run(rounded: set[int]) -> list[Tensor]:
-            forward = self._with({bounded[i]: packed[i] for i in rounded})
+        def run(formats: Sequence[str]) -> list[Tensor]:
+            forward = self._with({k: packed(k, f) for k, f in zip(matrices, formats, strict=True)})
             results = forward.run(probe, False, self._sizes, keep=False)[0]
             return [result for result in results if result.is_floating_point()]
 
-        sensitive = too_sensitive(range(len(bounded)), run)
-        return [key for i, key in enumerate(bounded) if i not in sensitive]
+        unbounded = set().union(
+            *[packing.meeting_any_input(inner.program, self._constants) for inner in self._loops]
+        )
+        bounded = [i for i, key in enumerate(matrices) if key[0].buffer.owner not in unbounded]
+        return formats_under_int8(wide, bounded, run)
 
     def _with(self, packed: Mapping[packing.Operands, Packed]) -> ForwardPass:
         forward = copy.copy(self._original)

@@ -69,7 +69,7 @@ void apply_scattered(const scan::Nest& nest, T* const* data, int operands, NestK
   alignas(kCacheLine) T pieces[scan::kMostOperands][kPiece];
   const int64_t* strides = nest.inner.strides;
   scan::Nest dense = nest;
-  dense.outer = {};
+  dense.outer = scan::kNoLoop;
   for (int64_t outer = 0; outer < nest.outer.size; ++outer) {
     for (int64_t first = 0; first < nest.inner.size; first += kPiece) {
       const int64_t count = dense.inner.size = std::min(kPiece, nest.inner.size - first);
