@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "platform.h"
+#include "threads.h"
 
 namespace cudnnrnn::cpu {
 namespace {
@@ -11,7 +12,6 @@ std::atomic<int64_t> forced_team{0}, forced_block_tokens{0};
 
 // Rough costs in cycles. They only have to rank splits, not predict times.
 constexpr double kLaunchCycles = 10000;
-constexpr double kWakingCycles = 600000;
 constexpr double kBarrierCycles = 700;
 constexpr double kCellCyclesPerVector = 15;  // for each gate
 constexpr double kNearBytesPerCycle = 48;    // from the core's own L2

@@ -20,6 +20,9 @@ inline constexpr ThreadPool kCallingThread{1, nullptr};
 // pool cannot give each its own thread: they would wait for each other for ever.
 bool run_together(const ThreadPool& pool, int64_t count, const std::function<void(int64_t)>& work);
 
+// What it costs to wake the pool, in the cycles of the planners.
+inline constexpr double kWakingCycles = 600000;
+
 // Lives through a call, and follows how long this thread's calls have come without a pause. During
 // one the pool falls asleep, and waking it delays a few frames in a hundred by milliseconds.
 class BusySpell {

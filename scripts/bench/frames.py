@@ -49,12 +49,10 @@ class Cell(nn.Module):
 def _on_onnx_runtime(module: nn.Module, given: Any, threads: int, dynamo: bool) -> list[Contender]:
     if ONNX_RUNTIME not in installed_peers():
         return []
-    file = io.BytesIO()
+    file: Any = None if dynamo else io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        program = torch.onnx.export(
-            module, given, None if dynamo else file, dynamo=dynamo, verbose=False
-        )  # type: ignore[arg-type]
+        program = torch.onnx.export(module, given, file, dynamo=dynamo, verbose=False)
     model = program.model_proto.SerializeToString() if program else file.getvalue()
     arrays = [tensor.numpy() for tensor in tree_leaves(given)]
     sessions = [onnx_runtime_model(model, count) for count in {1, threads}]

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+import types
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_cudnnrnn as cr
 from torch_cudnnrnn._core import private
+from torch_cudnnrnn._scan.capture.unguarded import Watched
 from torch_cudnnrnn._scan.runtime import flat_scan
 
 pytestmark = pytest.mark.filterwarnings("error:freeze", "error:scan runs")
@@ -203,6 +205,81 @@ def test_a_change_between_frames_takes_effect(change, monkeypatch):
     CHANGES[change](frozen.cell)
     assert not torch.allclose(frozen(*call)[0], before)
     assert_same(frozen(*call), by_hand(frozen.cell, *call), 1e-5)
+
+
+SETTINGS = types.ModuleType("settings")
+
+
+def shifted(x, by=0.1):
+    return x + by
+
+
+def reading_in_every_way(reflects):
+    """Returns a cell, and what changes each thing that it reads."""
+    closed_over, SETTINGS.scale = 1.0, 1.0
+
+    class Reader(nn.Module):
+        of_the_class = 1.0
+
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleList([nn.Linear(5, 5), nn.Dropout(1.0)])
+            self.config, self.plain = types.SimpleNamespace(gains={"a": [1.0]}), torch.ones(5)
+            self.register_buffer("count", torch.tensor(1))
+            self.act, self.named = torch.tanh, 1.0
+
+        @property
+        def computed(self):
+            return self.config.gains["a"][0] * hasattr(self, "extra") + 1
+
+        def forward(self, x, h):
+            x = self.parts[1](self.parts[0](x)) * self.plain * self.count * self.computed
+            gain = closed_over * SETTINGS.scale * self.of_the_class * self.config.gains["a"][0]
+            return self.act(shifted(x + h) * gain * self.more())
+
+        def more(self):
+            return self.named
+
+    def rebind(_):
+        nonlocal closed_over
+        closed_over = 0.5
+
+    if reflects:
+        Reader.more = lambda self: getattr(self, "na" + "med"[: len(self.plain)])
+    return Reader(), [
+        rebind,
+        lambda cell: setattr(SETTINGS, "scale", 0.9),
+        lambda cell: setattr(Reader, "of_the_class", 0.8),
+        lambda cell: setattr(cell, "of_the_class", 0.7),
+        lambda cell: cell.config.gains["a"].insert(0, 0.6),
+        lambda cell: setattr(cell, "extra", None),
+        lambda cell: setattr(cell, "named", 0.5),
+        lambda cell: cell.plain.mul_(2),
+        lambda cell: setattr(cell, "plain", torch.rand(5)),
+        lambda cell: cell.count.add_(1),
+        lambda cell: setattr(cell, "act", torch.sin),
+        lambda cell: cell.parts.__setitem__(0, cr.freeze(cr.Recurrent(nn.Linear(5, 5))).cell),
+        lambda cell: setattr(shifted, "__defaults__", (shifted.__defaults__[0] + 0.1,)),
+        lambda cell: setattr(Reader, "more", lambda self: 2.0),
+        lambda cell: setattr(cell.parts[1], "forward", torch.cos),
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reflects", [False, True])
+def test_whatever_the_cell_reads_may_change(reflects):
+    cell, changes = reading_in_every_way(reflects)
+    layer = cr.Recurrent(cell, strict=True).eval().requires_grad_(False)
+    with mock.patch("torch_cudnnrnn._freeze.independent_copy", lambda model, _: model):
+        frozen, (x, h) = cr.freeze(layer), (torch.randn(1, 2, 5), torch.randn(2, 5))
+    for change in changes:
+        before = streaming(frozen, x, h)(x, h)[1]
+        with mock.patch.object(Watched, "have_changed", return_value=False) as asked:
+            frozen(x, h)
+        assert asked.called == (reflects and change not in changes[-1:])  # whether Dynamo was
+        change(cell)
+        assert not torch.allclose(cell(x[0], h), before)
+        assert_same(frozen(x, h)[1], cell(x[0], h), 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -64,8 +64,10 @@ class Witness:
         self._seen = _seen(tensors, [None] * len(tensors))
 
     def holds_for(self, tensors: Sequence[Tensor]) -> bool:
-        clones, addresses, views = self._seen
-        if [*map(private.data_address, tensors)] == addresses and _views(tensors) == views:
+        clones, addresses, aliases = self._seen
+        if [*map(private.data_address, tensors)] == addresses and all(
+            map(Tensor.is_set_to, tensors, aliases)
+        ):
             return True
         # Code that only reads may have asked for the right to write, as torch.save does.
         for tensor, clone in zip(tensors, clones, strict=True):
@@ -76,11 +78,6 @@ class Witness:
         return True
 
 
-def _views(tensors: Sequence[Tensor]) -> tuple[list[Any], ...]:
-    """A plan has their shapes."""
-    return [*map(Tensor.stride, tensors)], [*map(Tensor.storage_offset, tensors)]
-
-
 def _seen(tensors: Sequence[Tensor], copies: Sequence[Tensor | None]) -> tuple[Any, Any, Any]:
     clones, addresses = [], []
     for tensor, copy in zip(tensors, copies, strict=True):
@@ -89,7 +86,11 @@ def _seen(tensors: Sequence[Tensor], copies: Sequence[Tensor | None]) -> tuple[A
         clones.append(next((t for t in (lazy, copy) if t is not None), None))
         addresses.append(None if lazy is None else private.data_address(lazy))
     pairs = zip(tensors, clones, strict=True)
-    return [t.detach().clone() if c is None else c for t, c in pairs], addresses, _views(tensors)
+    return (
+        [t.detach().clone() if c is None else c for t, c in pairs],
+        addresses,
+        [*map(Tensor.detach, tensors)],
+    )
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

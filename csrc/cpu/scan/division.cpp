@@ -62,8 +62,10 @@ double estimated_cycles(const Program& program, int64_t steps, double element_by
   const double rows = ceil_div(program.batch, division.groups);
   const double own_rows = ceil_div(rows, division.team);
   const double tiles = ceil_div(rows, division.tile_rows);
-  const bool cached = bytes.cycle_weights / division.team <= 0.8 * private_cache_bytes();
-  double cycles = division.threads() > 1 ? kLaunchCycles : 0;
+  // In a single step, the other weights push the cycle's out just as often.
+  const double resident = bytes.cycle_weights + (steps == 1 ? bytes.block_weights : 0);
+  const bool cached = resident / division.team <= 0.8 * private_cache_bytes();
+  double cycles = 0;
   for (const Instruction& instruction : program.instructions) {
     const bool on_cycle = instruction.phase == kCycle;
     const double calls = tiles * (on_cycle ? steps : ceil_div(steps, division.block_steps));
@@ -100,22 +102,25 @@ Division forced_division(const ForcedPlan& forced, int64_t batch, int64_t steps,
 
 }  // namespace
 
-Division divide(const Program& program, int64_t steps, int64_t element_bytes, int64_t threads) {
+Division divide(const Program& program, int64_t steps, int64_t element_bytes, int64_t threads,
+                bool after_idling) {
   if (const ForcedPlan forced = forced_plan(); forced.team > 0) {
     return forced_division(forced, program.batch, steps, threads);
   }
   threads = usable_threads(threads);
   const Bytes bytes(program, element_bytes);
+  const double launch = after_idling ? kWakingCycles : kLaunchCycles;
   Division best;
   double best_cycles = 0;
   const auto consider = [&](int64_t groups, int64_t team) {
     Division division{std::min(groups, program.batch), team, 1, 1, kLeastSharedWeights};
     cut_into_pieces(division, program, steps, bytes);
-    const double cycles = estimated_cycles(program, steps, element_bytes, bytes, division);
+    const double cycles = estimated_cycles(program, steps, element_bytes, bytes, division) +
+                          (division.threads() > 1 ? launch : 0);
     if (!best_cycles || cycles < best_cycles) best = division, best_cycles = cycles;
   };
   consider(1, 1);
-  if (best_cycles <= kLaunchCycles) return best;
+  if (best_cycles <= launch) return best;
   for (int64_t team = 1; team <= threads;
        team = team < threads ? std::min(2 * team, threads) : team + 1) {
     consider(threads / team, team);

@@ -22,6 +22,7 @@ struct Division {
   }
 };
 
-Division divide(const Program& program, int64_t steps, int64_t element_bytes, int64_t threads);
+Division divide(const Program& program, int64_t steps, int64_t element_bytes, int64_t threads,
+                bool after_idling);
 
 }  // namespace cudnnrnn::cpu::scan

@@ -1,5 +1,7 @@
 #include "run.h"
 
+#include <optional>
+
 #include "../../error.h"
 #include "../platform.h"
 #include "../target.h"
@@ -79,8 +81,8 @@ void check_scratch(const Program& program, const Division& division) {
 }
 
 template <class T>
-bool try_run(const Job<T>& job, const ThreadPool& pool) {
-  const Division division = divide(job.program, job.steps, sizeof(T), pool.threads);
+bool try_run(const Job<T>& job, const ThreadPool& pool, bool after_idling) {
+  const Division division = divide(job.program, job.steps, sizeof(T), pool.threads, after_idling);
   check_scratch(job.program, division);
   const Interpreter<T> interpret = current_interpreter<T>();
   const int64_t threads = division.threads();
@@ -125,11 +127,13 @@ bool try_run(const Job<T>& job, const ThreadPool& pool) {
 
 template <class T>
 void run(const Job<T>& job, const ThreadPool& pool) {
+  std::optional<BusySpell> spell;  // Only a frozen program is likely to serve a stream.
   for (size_t b = 0; b < job.outputs.size(); ++b) {
     const Buffer& buffer = job.program.buffers[b];
+    if (buffer.kind == Kind::kPacked && !spell) spell.emplace();
     if (buffer.kind == Kind::kRowTotal) std::fill_n(job.outputs[b], buffer.width, T{0});
   }
-  if (!try_run(job, pool)) try_run(job, kCallingThread);
+  if (!try_run(job, pool, spell && spell->is_young())) try_run(job, kCallingThread, false);
 }
 
 template void run(const Job<float>&, const ThreadPool&);

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import operator
 import types
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -24,6 +23,7 @@ from .branches import Guesser, assume
 from .explicit import Operands
 from .failures import explain_failure
 from .markers import marked_scan
+from .reach import Reach
 from .step_graph import StepGraph
 from .unguarded import Reads, Watched, is_users_code
 
@@ -138,13 +138,9 @@ class Request(NamedTuple):
     trial: Callable[[], object]
 
 
-def _is_same(new: Any, old: Any) -> bool:
-    """Dynamo makes a new tensor at each call for a float that has been seen to change."""
-    if new is old or type(new) is not type(old):
-        return new is old
-    if isinstance(new, torch.Tensor):
-        return not new.dim() and repr(new.item()) == repr(old.item())
-    return isinstance(new, (int, float)) and repr(new) == repr(old)
+def _is_same(new: torch.Tensor, old: torch.Tensor) -> bool:
+    """A float that has been seen to change becomes a new tensor at each call."""
+    return new is old or (not new.dim() and repr(new.item()) == repr(old.item()))
 
 
 class _Captures:
@@ -214,15 +210,20 @@ class _Captures:
         look_up = functools.partial(self._look_up, *given)
         if (found := look_up()) is None:
             return lambda: False
-        trace, fetched = found[0].trace, found[0].inputs
+        trace, fetched = found[0].trace, found[0].trace.operands(*found[0].inputs)
+        tensors, numbers = trace.graph.operands(fetched)
 
-        def holds() -> bool:
+        def guards_hold() -> bool:
             if watched.have_changed() or (now := look_up()) is None or now[0].trace is not trace:
                 return False
-            given = now[0].inputs
-            return all(map(operator.is_, given, fetched)) or all(map(_is_same, given, fetched))
+            operands = trace.graph.operands(trace.operands(*now[0].inputs))
+            return operands.numbers == numbers and all(map(_is_same, operands.tensors, tensors))
 
-        return holds
+        reach = Reach.of(step, trace.codes)
+        # A number that is read from one of the user's tensors can change in place.
+        if reach is None or any(id(t) in reach.seen for t in trace.graph.read_on_host(fetched)):
+            return guards_hold
+        return lambda: reach.is_unchanged() or guards_hold()
 
     def _allowance_for(self, circumstances: Any) -> Allowance:
         if circumstances not in self._allowances and len(self._allowances) >= _MOST_SHAPES:

@@ -200,18 +200,13 @@ class StepGraph(ExplicitStep):
     def stack_traces(self) -> str:
         return "\n".join(node.meta.get("stack_trace") or "" for node in self._lines)
 
-    @functools.cached_property
-    def _places_of_tensors(self) -> list[int] | None:
-        """Where they lie among what Dynamo gives, if the step has no other operands."""
-        if self._numbers or self._on_host:
-            return None
-        if not all(isinstance(example(node), Tensor) for node in self._tensors):
-            return None
-        return [*map(self._placeholders.index, self._tensors)]
+    def read_on_host(self, given: Sequence[Any]) -> list[Tensor]:
+        """The tensors from which `operands` computes numbers."""
+        used = {used for node in self._on_host for used in node.all_input_nodes}
+        pairs = zip(self._placeholders, given, strict=True)
+        return [value for node, value in pairs if node in used and isinstance(value, Tensor)]
 
     def operands(self, given: Sequence[Any]) -> Operands:
-        if (places := self._places_of_tensors) is not None:
-            return Operands([given[place] for place in places], ())
         values = dict(zip(self._placeholders, given, strict=True))
         for node in self._on_host:
             values[node] = self._call(node, values)
