@@ -28,6 +28,8 @@ hidden = [
     (torch._C, "_will_engine_execute_node"),
     (torch._C._autograd, "_top_saved_tensors_default_hooks"),
     (torch, "_foreach_copy_"),
+    (torch, "_lazy_clone"),
+    (torch._C, "_data_address"),
     (torch, "_add_batch_dim"),
     (torch, "_remove_batch_dim"),
     (torch.autograd.forward_ad, "_current_level"),
@@ -75,6 +77,15 @@ with pytest.warns(UserWarning, match="this torch lacks torch._C._ForceDispatchKe
 assert (state.tolist(), ys.tolist()) == ([2], [[0], [1], [0]])
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_lazy_clone_shares_memory_until_a_write():
+    tensor = torch.zeros(3)
+    clone = private.lazy_clone(tensor)
+    assert private.data_address(tensor) == private.data_address(clone) != 0
+    tensor.data.add_(1)
+    assert private.data_address(tensor) != private.data_address(clone) and not clone.any()
+    assert private.lazy_clone(torch.zeros(3).share_memory_()) is None
 
 
 def test_what_scan_asks_about_operators_and_storage():

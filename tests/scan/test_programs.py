@@ -10,6 +10,7 @@ from cases import assert_same, threaded
 from hypothesis import given
 from hypothesis import strategies as st
 
+import torch_cudnnrnn as cr
 from torch_cudnnrnn._core.native import ops
 from torch_cudnnrnn._scan.call import ScanCall
 from torch_cudnnrnn._scan.explain import prepared
@@ -35,6 +36,15 @@ def counting(steps, batch, inputs, width):
     return step, init, torch.randint(9, (steps, batch, width))
 
 
+def frozen_program(precision):
+    layer = cr.freeze(cr.Recurrent(torch.nn.GRUCell(3, 21)).float(), precision=precision)
+    with mock.patch.object(executable, "_run_program", wraps=executable._run_program) as run:
+        layer(torch.ones(STEPS, 5, 3).float())
+    words = run.call_args.args[0].tolist()
+    assert [kind for kind, *_ in declared(words)].count(Kind.PACKED) == 2
+    return words
+
+
 @functools.cache
 def programs():
     found = []
@@ -48,7 +58,19 @@ def programs():
         with mock.patch.object(executable, "is_better_across_rows", return_value=across_rows):
             plan, sizes = prepared(ScanCall(*make(STEPS, batch, 3, width)[:3]))[0].planned
         found += [inner.executable.at(sizes)[0].tolist() for inner in plan.inners]
-    assert [words[1] for words in found] == [0, 0, 1, 1, 0, 0, 0, 1]  # along and across the rows
+    found += map(frozen_program, ["bfloat16", "int8"])
+    assert [words[1] for words in found] == [
+        0,
+        0,
+        1,
+        1,
+        0,
+        0,
+        0,
+        1,
+        0,
+        0,
+    ]  # along and across the rows
     return found
 
 
@@ -63,12 +85,19 @@ def declared(words):
         yield kind, integer, [STEPS] * timed + [words[0]] * (kind == Kind.STATE) + shape
 
 
+def tensor_for(kind, element, shape):
+    """`element` is a packed buffer's format, and for another says whether it holds integers."""
+    if kind == Kind.PACKED and len(shape) == 2 and all(shape) and element in range(4):
+        return ops.pack_product(torch.rand(shape), torch.rand(shape[0]), element)
+    return torch.randint(-(2**62), 2**62, shape) if element else torch.rand(shape)
+
+
 def inputs_for(words):
     """They have the shapes that the words declare, as far as those make sense."""
     return [
-        torch.randint(-(2**62), 2**62, shape) if integer else torch.rand(shape)
+        tensor_for(kind, integer, shape)
         for kind, integer, shape in declared(words)
-        if kind in (Kind.FIXED, Kind.STREAM, Kind.STATE)
+        if kind in (Kind.FIXED, Kind.PACKED, Kind.STREAM, Kind.STATE)
         and all(0 <= size <= 400 for size in shape)
         and torch.Size(shape).numel() < 1e6
     ]
@@ -79,7 +108,7 @@ def run(words, inputs, steps=STEPS, reverse=False, wide=True):
 
 
 @given(
-    st.integers(0, 7),
+    st.integers(0, 9),
     st.lists(EDITS, min_size=20, max_size=20),
     st.tuples(st.integers(1, 3), st.integers(0, 2), st.integers(1, 4)),
     st.booleans(),
@@ -96,7 +125,14 @@ def test_edited_programs(which, attempts, division, flag):
             with threaded(*division):
                 results = run(words, inputs_for(words), reverse=flag, wide=not flag)
         except RuntimeError as error:
-            assert str(error).startswith(("program: expected", "inputs: expected")), error
+            assert str(error).startswith(
+                (
+                    "program: expected",
+                    "inputs: expected",
+                    "in_float64: expected",
+                    "expected at most",
+                )
+            ), error
         else:
             real = torch.float32 if flag else torch.float64
             assert [(list(result.shape), result.dtype) for result in results] == [
