@@ -52,6 +52,7 @@ def freeze(model: Model, *, precision: str = "float32") -> Model:
                 kind = getattr(module, "original_name", type(module).__name__)
                 left = f"freeze left {name or 'the model'} ({kind}) as it is: {obstacle}"
                 warnings.warn(left, stacklevel=2)
+        _warn_of_outside_weights(made)
         for module in made.modules():
             if isinstance(module, getattr(torch.jit, "ScriptModule", ())):
                 continue  # No step can be traced through it.
@@ -59,6 +60,19 @@ def freeze(model: Model, *, precision: str = "float32") -> Model:
             if isinstance(module, Recurrent) or options_in_use(module, training=False):
                 module._scans_are_frozen = True  # type: ignore[assignment]
     return made
+
+
+def _warn_of_outside_weights(model: nn.Module) -> None:
+    own = {*model.parameters()}
+    for name, module in model.named_modules():
+        held = held_by(module) if isinstance(module, Recurrent) else ()
+        if any(isinstance(value, nn.Parameter) and value not in own for value in held):
+            why = (
+                "its cell reads parameters that are not the model's; make their module a submodule"
+            )
+            warnings.warn(
+                f"freeze left {name or 'the model'} (Recurrent) as it is: {why}", stacklevel=3
+            )
 
 
 def _is_for_scan(module: Any, scanning: list[nn.Module]) -> bool:

@@ -86,6 +86,23 @@ def test_nested_shared_and_untrainable_layers(suffix, tmp_path):
         assert_computes(found[name], layer)
 
 
+@both_formats
+def test_partly_trainable_layers_and_a_shared_cell(suffix, tmp_path):
+    whole, cell = {"return_sequences": True}, L.GRUCell(2)
+    stacked = L.RNN([L.LSTMCell(4, trainable=False), L.LSTMCell(4)], **whole)
+    one_way = L.Bidirectional(L.GRU(2, **whole))
+    one_way.forward_layer.trainable = False
+    behind = L.GRU(2, go_backwards=True, **whole)
+    given = L.Bidirectional(L.GRU(2, trainable=False, **whole), backward_layer=behind)
+    tuned = [L.Bidirectional(L.LSTM(2, **whole)) for _ in range(2)]
+    inner = keras.Sequential([keras.Input((None, 4)), *tuned])
+    inner.trainable, tuned[1].trainable = False, True
+    layers = [stacked, one_way, given, L.RNN(cell, **whole), L.RNN(cell, **whole)]
+    found = interop.load(saved(tmp_path / f"m{suffix}", inner, *layers))
+    for layer in *layers, *tuned:
+        assert_computes(found[layer.name], layer)
+
+
 @pytest.mark.parametrize("precision", [None, "float32"])
 def test_a_model_that_pads_on_the_left(precision, tmp_path):
     embedding = L.Embedding(9, 4, mask_zero=True)

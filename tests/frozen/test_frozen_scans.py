@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+import threading
 import types
 import warnings
 import weakref
@@ -71,7 +72,7 @@ def test_each_product_has_its_format(isa, precision, units):
     torch.manual_seed(0)
     cell, (x, state) = Cell(5, units).double(), call_of(1, 7, 5, units)
     frozen = cr.freeze(cr.Recurrent(copy.deepcopy(cell).float()), precision=precision)
-    outer = frozen_oracle.stored(cell.input.weight, precision.replace("int8", "float16"))
+    outer = frozen_oracle.stored(cell.input.weight, precision.replace("int8", "float32"))
     inner = frozen_oracle.stored(cell.recurrent.abs().t(), precision)
     h = torch.stack([frozen_oracle.rounded(row, precision) for row in state[0].double()])
     memory = state[1] / 2 + (F.linear(x[0].double(), outer, cell.input.bias) + h @ inner.t()).tanh()
@@ -163,7 +164,7 @@ def test_a_models_own_scan_packs_its_weights_and_not_what_a_call_brings():
     for batch in 2, 3, 5, 1, 2:
         given = torch.randint(9, (4, batch)), torch.randn(6, 20)
         assert_same(frozen(*given), model(*given), 0.03)
-    assert "1 in float16, 1 in int8." in cr.explain(frozen, *given)
+    assert "1 in float32, 1 in int8." in cr.explain(frozen, *given)
 
 
 def test_models_of_other_widths_share_a_step():
@@ -217,6 +218,7 @@ def shifted(x, by=0.1):
 def reading_in_every_way(reflects):
     """Returns a cell, and what changes each thing that it reads."""
     closed_over, SETTINGS.scale = 1.0, 1.0
+    vars(SETTINGS).pop("late", None)
 
     class Reader(nn.Module):
         of_the_class = 1.0
@@ -226,7 +228,8 @@ def reading_in_every_way(reflects):
             self.parts = nn.ModuleList([nn.Linear(5, 5), nn.Dropout(1.0)])
             self.config, self.plain = types.SimpleNamespace(gains={"a": [1.0]}), torch.ones(5)
             self.register_buffer("count", torch.tensor(1))
-            self.act, self.named = torch.tanh, 1.0
+            self.act, self.named, self.flag = torch.tanh, 1.0, 1
+            self.in_order = nn.ModuleDict({"a": nn.Softplus(), "b": nn.Tanhshrink()})
 
         @property
         def computed(self):
@@ -235,6 +238,9 @@ def reading_in_every_way(reflects):
         def forward(self, x, h):
             x = self.parts[1](self.parts[0](x)) * self.plain * self.count * self.computed
             gain = closed_over * SETTINGS.scale * self.of_the_class * self.config.gains["a"][0]
+            for part in self.in_order.values():
+                x = part(x)
+            x = x + (self.flag is True) + hasattr(SETTINGS, "late")
             return self.act(shifted(x + h) * gain * self.more())
 
         def more(self):
@@ -248,6 +254,9 @@ def reading_in_every_way(reflects):
         Reader.more = lambda self: getattr(self, "na" + "med"[: len(self.plain)])
     return Reader(), [
         rebind,
+        lambda cell: cell.in_order.update({"a": cell.in_order.pop("a")}),
+        lambda cell: setattr(cell, "flag", True),
+        lambda cell: setattr(SETTINGS, "late", None),
         lambda cell: setattr(SETTINGS, "scale", 0.9),
         lambda cell: setattr(Reader, "of_the_class", 0.8),
         lambda cell: setattr(cell, "of_the_class", 0.7),
@@ -382,6 +391,36 @@ def test_threads_share_it():
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda call: frozen(*call), calls))
     assert_same(found, [frozen(*call) for call in calls], 1e-6)
+
+
+def test_each_thread_has_its_own_locals():
+    request = threading.local()
+    frozen = cr.freeze(cr.Recurrent(Cell()))
+    frozen.cell.norm.register_forward_hook(lambda module, x, y: y * request.gain)
+    call, request.gain = call_of(1), 1.0
+    streaming(frozen, *call)
+
+    def serve():
+        request.gain = 3.0
+        assert_same(frozen(*call), by_hand(frozen.cell, *call), 1e-5)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(serve).result()
+
+
+def unrolled(cell, x):
+    return cr.scan(lambda h, x: (cell(x, h),) * 2, x.new_zeros(x.shape[1], 9), x, strict=True)
+
+
+def test_a_scan_in_a_helper_and_a_cell_outside_the_model():
+    class Helped(nn.Sequential):
+        def forward(self, x):
+            return unrolled(self[0], x)
+
+    model, x = Helped(nn.GRUCell(5, 9)), torch.randn(4, 3, 5)
+    assert_same(cr.freeze(model)(x), model(x), 1e-5)
+    with pytest.warns(UserWarning, match="parameters that are not the model's"):
+        cr.freeze(cr.Recurrent(lambda x, h: model[0](x, h)))
 
 
 def test_what_was_packed_goes_with_the_model():

@@ -62,6 +62,11 @@ def temperatures_in_kelvin(layer, x):
     layer.bias_ih_l0.data -= 290 * layer.weight_ih_l0.data.sum(1)
 
 
+def prices_whose_difference_counts(layer, x):
+    x += 1000
+    layer.weight_ih_l0.data -= layer.weight_ih_l0.data.mean(1, keepdim=True)
+
+
 def a_chaotic_state(layer, x):
     layer.weight_hh_l0.data *= 8
 
@@ -75,7 +80,14 @@ def error_of(model, frozen, *arguments):
 @pytest.mark.parametrize("wrap", [in_a_layer, in_recurrent, with_an_option, in_a_sum])
 @pytest.mark.parametrize(
     "change",
-    [one_large_feature, an_ignored_year, a_timestamp, temperatures_in_kelvin, a_chaotic_state],
+    [
+        one_large_feature,
+        an_ignored_year,
+        a_timestamp,
+        temperatures_in_kelvin,
+        prices_whose_difference_counts,
+        a_chaotic_state,
+    ],
 )
 def test_the_error_is_at_most_three_percent(change, wrap):
     torch.manual_seed(0)
@@ -85,9 +97,36 @@ def test_the_error_is_at_most_three_percent(change, wrap):
     assert error_of(model, cr.freeze(model, precision="int8"), x, *state) <= 0.03
 
 
+@pytest.mark.parametrize("change", [a_timestamp, temperatures_in_kelvin, one_large_feature])
+def test_the_same_among_many_features(change):
+    torch.manual_seed(0)
+    layer, x = nn.LSTM(100, 64), torch.randn(50, 8, 100)
+    change(layer, x)
+    assert error_of(layer, cr.freeze(layer, precision="int8"), x) <= 0.03
+
+
+def test_a_feature_stays_small_when_it_is_squashed():
+    class Squashing(nn.GRUCell):
+        def forward(self, x, h):
+            return super().forward(x.tanh(), h)
+
+    torch.manual_seed(0)
+    model, x = cr.Recurrent(Squashing(6, 32)), torch.randn(30, 8, 6)
+    x[..., :2] /= 300
+    model.cell.weight_ih.data[:, :2] *= 300
+    assert error_of(model, cr.freeze(model, precision="int8"), x, torch.zeros(8, 32)) <= 0.03
+
+
+def test_a_long_memory_does_not_drift():
+    torch.manual_seed(0)
+    layer, x = nn.RNN(4, 32, bias=False), torch.randn(2000, 4, 4) / 100
+    layer.weight_hh_l0.data = torch.linalg.qr(torch.randn(32, 32)).Q.contiguous()
+    assert error_of(layer, cr.freeze(layer, precision="int8"), x) <= 0.03
+
+
 def test_only_what_needs_more_bits_gets_them():
     torch.manual_seed(0)
-    layer = nn.GRU(16, 64, 3)
+    layer = nn.GRU(80, 64, 3)
     assert exceptions_in(cr.freeze(layer, precision="int8")) == {"weight_ih_l0": "float16"}
     layer.weight_hh_l2.data *= 12
     found = exceptions_in(cr.freeze(layer, precision="int8"))

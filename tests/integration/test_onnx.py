@@ -1,6 +1,8 @@
 """Both ONNX exporters, checked in ONNX Runtime, OpenVINO and onnx.reference."""
 
 import dataclasses
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import onnx
@@ -272,5 +274,29 @@ def test_the_torchscript_exporter_unrolls_that_and_refuses_other_lengths(option,
     model = export(case, path, dynamo=False)
     assert_runs_like(model, path, tensors_of(resized(case, case.steps, 7)))
     for steps in 3, 5:
-        with pytest.raises(Exception, match=r"Split|Gather"):
-            assert_runs_like(model, path, tensors_of(resized(case, steps, 3)))
+        feed = {name: t.numpy() for name, t in tensors_of(resized(case, steps, 3)).items()}
+        for run in on_onnx_runtime, on_the_reference:
+            with pytest.raises(Exception, match=r"(?i)reshape|split|gather"):
+                run(path, feed)
+
+
+def test_layer_norm_under_the_torchscript_exporter(tmp_path):
+    case, path = Case(layers=1, bidirectional=False), tmp_path / "model.onnx"
+    model = export(case, path, False, cr.LSTM(5, 6, layer_norm=True))
+    assert_runs_like(model, path, tensors_of(resized(case, case.steps, 7)))
+
+
+def test_a_bare_layer_under_the_torchscript_exporter(tmp_path):
+    layer, x, path = cr.GRU(3, 4).eval(), torch.randn(5, 2, 3), tmp_path / "model.onnx"
+    torch.onnx.export(layer, (x,), path, input_names=["x"], dynamo=False)
+    assert_same([*map(torch.tensor, on_onnx_runtime(path, {"x": x.numpy()}))], [*layer(x)], 1e-5)
+
+
+@pytest.mark.slow
+def test_a_trace_may_hold_the_first_scan_of_a_process():
+    program = """
+import torch, torch_cudnnrnn as cr
+layer, x = cr.Recurrent(torch.nn.GRUCell(3, 4)), torch.randn(5, 2, 3)
+torch.testing.assert_close(torch.jit.trace(layer, (x,))(-x), layer(-x))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -6,17 +6,37 @@ rounding. No data of the user's is at hand, so noise finds out the second.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 # The order is part of the stored format, as is all of csrc/cpu/frozen/image.cpp's header.
 PRECISIONS = ("float32", "float16", "bfloat16", "int8")
-PROBE_STEPS = 32
-_MOST_ERROR = 0.02
-_MOST_ERROR_OF_HALVES = 0.004  # More shows a chaotic model, whose error grows past any probe's.
-# A larger bias cancels an offset in the features, which multiplies the weights' rounding too.
-_LARGEST_USUAL_BIAS = 16
+_SHARE_FOR_HALVES = 0.2  # of the error. More shows a chaotic model, whose error outgrows any probe.
+_MOST_MULTIPLICATIONS = 1 << 32  # in a faint probe
+# Few features are often raw measurements, and a large bias shows such too. An offset in them, which
+# other terms cancel, multiplies the weights' rounding.
+_FEW_FEATURES, _LARGEST_USUAL_BIAS = 64, 16
+
+
+class Probe(NamedTuple):
+    steps: int
+    scale: float
+    most_error: float
+
+    def noise(self, shape: Sequence[int], seed: int = 0) -> Tensor:
+        generator = torch.Generator().manual_seed(seed)
+        size = (self.steps, *shape)
+        return self.scale * torch.randn(
+            size, generator=generator, dtype=torch.float32, device="cpu"
+        )
+
+
+def probes_for(multiplications: int) -> list[Probe]:
+    """Takes those of a step. The faint probes find a long memory, in which roundings add up."""
+    steps = min(512, max(32, _MOST_MULTIPLICATIONS // max(1, multiplications)))
+    return [Probe(32, 1.0, 0.02), Probe(steps, 0.1, 0.05), Probe(steps, 0.01, 0.1)]
 
 
 def can_hold(precision: str, weight: Tensor, by_column: bool) -> bool:
@@ -34,39 +54,48 @@ def can_hold(precision: str, weight: Tensor, by_column: bool) -> bool:
 
 
 def format_for_any_input(weight: Tensor, biases: Sequence[Tensor]) -> str:
-    has_offsets = any((bias.abs() > _LARGEST_USUAL_BIAS).any() for bias in biases)
-    return "float16" if can_hold("float16", weight, True) and not has_offsets else "float32"
-
-
-def probe_noise(shape: Sequence[int], seed: int = 0) -> Tensor:
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    may_have_offsets = weight.shape[1] <= _FEW_FEATURES or any(
+        (bias.abs() > _LARGEST_USUAL_BIAS).any() for bias in biases
+    )
+    return "float16" if can_hold("float16", weight, True) and not may_have_offsets else "float32"
 
 
 def formats_under_int8(
-    wide: Sequence[str], bounded: Sequence[int], run: Callable[[Sequence[str]], list[Tensor]]
+    wide: Sequence[str],
+    bounded: Sequence[int],
+    probes: Sequence[Probe],
+    run: Callable[[Sequence[str], Probe], list[Tensor]],
 ) -> list[str]:
-    """Gives int8 to as many of the `bounded` matrices as keep the error within the bound.
+    """Gives int8 to as many of the `bounded` matrices as keep the probes' errors within bounds.
 
     The others have their `wide` formats, or float32 if the model amplifies even those roundings.
-    `run` takes a format for each matrix, and gives the results on noise.
+    `run` takes a format for each matrix, and gives the results on a probe.
     """
-    exact = run(["float32"] * len(wide))
+    exact = {probe: run(["float32"] * len(wide), probe) for probe in probes}
 
-    def formats(rounded: Sequence[int]) -> list[str]:
-        return ["int8" if index in rounded else own for index, own in enumerate(wide)]
+    def formats(rounded: Sequence[int], narrow: str = "int8") -> list[str]:
+        return [narrow if index in rounded else own for index, own in enumerate(wide)]
 
-    def error(rounded: Sequence[int]) -> float:
+    def share_on(probe: Probe, tried: Sequence[str]) -> float:
         errors = [
             float((found - wanted).double().norm() / wanted.double().norm().clamp(min=1e-30))
-            for found, wanted in zip(run(formats(rounded)), exact, strict=True)
+            for found, wanted in zip(run(tried, probe), exact[probe], strict=True)
         ]
-        return math.inf if any(map(math.isnan, errors)) else max(errors, default=0)
+        return (
+            math.inf if any(map(math.isnan, errors)) else max(errors, default=0) / probe.most_error
+        )
 
-    if error(bounded) <= _MOST_ERROR:
+    # Many models that are stable on their data wander chaotically under faint noise, in any format.
+    halves = formats(bounded, "float16")
+    telling = [probes[0], *[p for p in probes[1:] if share_on(p, halves) <= _SHARE_FOR_HALVES]]
+
+    def share_of_the_bound(rounded: Sequence[int]) -> float:
+        return max(share_on(probe, formats(rounded)) for probe in telling)
+
+    if bounded and share_of_the_bound(bounded) <= 1:
         return formats(bounded)
-    ranked = sorted(bounded, key=lambda index: error([index]))
-    for count in reversed(range(len(ranked))):
-        if error(ranked[:count]) <= (_MOST_ERROR if count else _MOST_ERROR_OF_HALVES):
+    ranked = sorted(bounded, key=lambda index: share_of_the_bound([index]))
+    for count in reversed(range(1, len(ranked))):
+        if share_of_the_bound(ranked[:count]) <= 1:
             return formats(ranked[:count])
-    return ["float32"] * len(wide)
+    return [*wide] if share_of_the_bound([]) <= _SHARE_FOR_HALVES else ["float32"] * len(wide)

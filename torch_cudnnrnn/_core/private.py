@@ -6,6 +6,7 @@ Each has a stand-by for the day torch drops it, under which we get slower, never
 import contextlib
 import functools
 import importlib
+import logging
 import math
 import random
 import threading
@@ -457,6 +458,20 @@ def _nothing(original: Any, *arguments: Any, **keywords: Any) -> None:
 
 
 @contextlib.contextmanager
+def _unlogged(logger: logging.Logger) -> Iterator[None]:
+    thread = threading.get_ident()
+
+    def is_anothers(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(is_anothers)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_anothers)
+
+
+@contextlib.contextmanager
 def leaving_the_process_alone() -> Iterator[None]:
     """Keeps Dynamo from what it does to the whole process when it traces.
 
@@ -470,6 +485,8 @@ def leaving_the_process_alone() -> Iterator[None]:
             original(state)
 
     with (
+        # It logs a page for a step's own error, which the loop then raises.
+        _unlogged(logging.getLogger("torch._subclasses.fake_tensor")),
         replaced_on_this_thread(for_scan("TorchPatcher"), "patch", _nothing),
         replaced_on_this_thread(torch._C, "_ensureCUDADeviceGuardSet", _nothing),
         replaced_on_this_thread(torch.random, "set_rng_state", _nothing),

@@ -1,5 +1,6 @@
 """Rearranges the steps of a batch of sequences: from packed to padded and back, and mirrored."""
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from .arguments import Call
 from .call import batch_size, replace
+from .private import is_tracing
 
 
 class Padding:
@@ -55,6 +57,16 @@ def through_padding(
         )
     )
     return [padding.pack(output), *finals]
+
+
+def pinned_to_its_length(sequences: Tensor) -> Tensor:
+    """A trace unrolls a loop over it. This makes every runtime refuse another length, where some
+    would drop the extra steps."""
+    if not is_tracing():
+        return sequences
+    with warnings.catch_warnings():  # the tracer's, of the very constant that is wanted
+        warnings.simplefilter("ignore")
+        return sequences.reshape(int(sequences.shape[0]), *sequences.shape[1:])
 
 
 def mirrored(sequences: Tensor, lengths: Tensor | None) -> Tensor:

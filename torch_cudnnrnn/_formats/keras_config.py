@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from .activations import KERAS_2_HARD_SIGMOID, KERAS_ACTIVATIONS
 from .keras_weights import keras_layer
-from .layers import InexpressibleError, Layer
+from .layers import InexpressibleError, Layer, Names
 
 Entry = dict[str, Any]  # a class_name and a config
 _KINDS = {"LSTM": "lstm", "GRU": "gru", "SimpleRNN": "rnn", "CuDNNLSTM": "lstm", "CuDNNGRU": "gru"}
@@ -39,7 +39,7 @@ class Cell(NamedTuple):
 
 
 class Found(NamedTuple):
-    path: tuple[str, ...]
+    path: Names
     cells: list[Cell]  # in torch's order
     is_bidirectional: bool
     is_time_major: bool
@@ -52,14 +52,42 @@ def _class_of(entry: Entry) -> str:
     return str(entry["class_name"]) if is_stock else f"{entry['module']}.{entry['class_name']}"
 
 
-def _places(entries: Sequence[Entry]) -> Iterator[str]:
-    """A .keras file names a model's layers by their classes, and numbers the repeats."""
-    seen = Counter[str]()
-    for entry in entries:
-        words = re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z\d]+", entry["class_name"])
-        name = "_".join(words).lower()
-        yield name + f"_{seen[name]}" * bool(seen[name])
-        seen[name] += 1
+class Places:
+    """Where a .keras file has each layer's variables. A shared one is where it first came."""
+
+    def __init__(self, keras_major: int, stored: Collection[str]) -> None:
+        self._numbers_repeats, self._stored = keras_major >= 3, stored
+        self._earlier: list[tuple[Entry, str]] = []
+
+    def of(self, entry: Entry, own: str) -> str:
+        """`own` is its place unless it is a repeat."""
+        alike = [p for e, p in self._earlier if "shared_object_id" in entry and _is_alike(e, entry)]
+        if len(alike) == 1 and not (self._numbers_repeats and self._has_variables(own)):
+            return alike[0]
+        self._earlier.append((entry, own))
+        return own
+
+    def _has_variables(self, place: str) -> bool:
+        return any(path.startswith(place) for path in self._stored)
+
+    def in_list(self, entries: Sequence[Entry], folder: str) -> Iterator[str]:
+        """These are named by their classes, and numbered."""
+        seen = Counter[str]()
+        for entry in entries:
+            words = re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z\d]+", entry["class_name"])
+            name = "_".join(words).lower()
+            own = folder + name + f"_{seen[name]}" * bool(seen[name]) + "/"
+            yield (place := self.of(entry, own))
+            seen[name] += self._numbers_repeats or place == own
+
+
+def _is_alike(earlier: Entry, later: Entry) -> bool:
+    """The first mention of a shared object need not have its id."""
+    if not isinstance(earlier.get("config"), dict):
+        return False
+    is_other = earlier.get("shared_object_id") not in (None, later["shared_object_id"])
+    names = [(entry["class_name"], entry["config"].get("name")) for entry in (earlier, later)]
+    return not is_other and names[0] == names[1]
 
 
 def layers_of(model: Entry) -> list[Entry] | None:
@@ -67,52 +95,55 @@ def layers_of(model: Entry) -> list[Entry] | None:
     return config if isinstance(config, list) else (config or {}).get("layers")  # type: ignore[no-any-return]
 
 
-def recurrent_in(entry: Entry, path: tuple[str, ...], place: str) -> Iterator[Found]:
+def recurrent_in(entry: Entry, path: Names, place: str, places: Places) -> Iterator[Found]:
     """`path` and `place` are those of the entry, and are empty for the whole model."""
     kind, config = _class_of(entry), entry["config"]
     if isinstance(layers := layers_of(entry), list):
-        for layer, name in zip(layers, _places(layers), strict=True):
+        for layer, own in zip(layers, places.in_list(layers, f"{place}layers/"), strict=True):
             if isinstance(layer.get("config"), dict):
-                inner = (*path, str(layer["config"].get("name", name)))
-                yield from recurrent_in(layer, inner, f"{place}layers/{name}/")
+                name = str(layer["config"].get("name", layer["class_name"]))
+                yield from recurrent_in(layer, (*path, name), own, places)
         return
     path = path or (str(config.get("name", kind)),)
     if kind == "TimeDistributed":
-        yield from recurrent_in(config["layer"], path, f"{place}layer/")
+        inner = config["layer"]
+        yield from recurrent_in(inner, path, places.of(inner, f"{place}layer/"), places)
     elif kind == "Bidirectional":
-        yield _bidirectional(config, path, place)
+        yield _bidirectional(config, path, place, places)
     elif kind in _KINDS or kind == "RNN" or kind.startswith("ConvLSTM"):
-        cells = _cells(entry, path, place, is_reverse=False)
+        cells = _cells(entry, path, place, places, is_reverse=False)
         yield Found(path, cells, False, bool(config.get("time_major")))
 
 
-def _bidirectional(config: Any, path: tuple[str, ...], place: str) -> Found:
+def _bidirectional(config: Any, path: Names, place: str, places: Places) -> Found:
     if (merge := config.get("merge_mode", "concat")) != "concat":
         raise InexpressibleError(path, f"merge_mode={merge!r}", f"{BY_HAND}, and merge the halves")
     ahead, behind = config["layer"], config.get("backward_layer")
-    cells = _cells(ahead, path, f"{place}forward_layer/", is_reverse=False)
-    cells += _cells(behind or ahead, path, f"{place}backward_layer/", is_reverse=bool(behind))
+    cells = _cells(ahead, path, f"{place}forward_layer/", places, is_reverse=False)
+    cells += _cells(behind or ahead, path, f"{place}backward_layer/", places, bool(behind))
     if len(cells) > 2:
         raise InexpressibleError(path, "stacked cells inside Bidirectional")
     return Found(path, cells, True, bool(ahead["config"].get("time_major")))
 
 
-def _cells(entry: Entry, path: tuple[str, ...], place: str, is_reverse: bool) -> list[Cell]:
+def _cells(entry: Entry, path: Names, place: str, places: Places, is_reverse: bool) -> list[Cell]:
     config, kind = entry["config"], _class_of(entry)
     if bool(config.get("go_backwards")) != is_reverse:
         advice = f"{BY_HAND}, and flip the input"
         raise InexpressibleError(path, f"go_backwards={not is_reverse}", advice)
-    entries, places = [entry], [place if kind.endswith("Cell") else f"{place}cell/"]
+    entries, own = [entry], [place if kind.endswith("Cell") else f"{place}cell/"]
     if kind == "RNN":
-        entries = [config["cell"]]
+        entries, own = [config["cell"]], [places.of(config["cell"], own[0])]
         if _class_of(entries[0]) == "StackedRNNCells":
             entries = entries[0]["config"]["cells"]
-            places = [f"{place}cell/cells/{name}/" for name in _places(entries)]
+            own = [*places.in_list(entries, f"{own[0]}cells/")]
     for each in entries:
         if _class_of(each) not in _KINDS:
             raise InexpressibleError(path, f"the class {_class_of(each)}", "write it for Recurrent")
-    is_trainable = bool(config.get("trainable", True))
-    return [Cell(*pair, is_trainable) for pair in zip(entries, places, strict=True)]
+    return [
+        Cell(each, where, all(c.get("trainable", True) for c in (config, each["config"])))
+        for each, where in zip(entries, own, strict=True)
+    ]
 
 
 def _options(cell: Cell) -> dict[str, Any]:

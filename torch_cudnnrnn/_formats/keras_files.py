@@ -13,7 +13,7 @@ import h5py
 from torch import Tensor
 
 from .hdf5 import MOST_COMPRESSION, Arrays, as_text
-from .keras_config import BY_HAND, Found, as_layer, layers_of, recurrent_in
+from .keras_config import BY_HAND, Found, Places, as_layer, layers_of, recurrent_in
 from .layers import Named
 
 _MEMBERS = ("config.json", "metadata.json", "model.weights.h5")
@@ -72,16 +72,16 @@ def in_archive(path: Path) -> list[Named]:
     with _opened(io.BytesIO(weights)) as file:
         arrays = Arrays(file, len(weights))
         # Keras 2.13 had another name for a model's layers.
-        unread = {
+        stored = {
             p.replace("_layer_checkpoint_dependencies/", "layers/"): p for p in arrays.paths()
         }
-        for layer in recurrent_in(_parsed(config), (), ""):
+        unread = {*stored}
+        for layer in recurrent_in(_parsed(config), (), "", Places(major, stored)):
             places = [[f"{c.place}vars/{i}" for i in range(c.weight_count)] for c in layer.cells]
-            if places[0][0] not in unread and any(p[-1] == layer.path[-1] for p, _ in found):
-                continue  # A shared layer is stored once.
-            own = [[arrays.read(unread.pop(p, p)) for p in cell] for cell in places]
+            own = [[arrays.read(stored.get(p, p)) for p in cell] for cell in places]
+            unread.difference_update(*places)
             found.append((layer.path, as_layer(layer, own, major)))
-    for place in filter(_OF_A_CELL.search, unread):
+    for place in filter(_OF_A_CELL.search, sorted(unread)):
         raise _hidden(place.rpartition("/vars/")[0])
     return found
 
@@ -100,13 +100,13 @@ def in_h5(path: Path) -> list[Named]:
         if "model_config" not in file.attrs:
             raise ValueError(
                 "expected a whole Keras model, got HDF5 without its config. save_weights leaves "
-                "the layers' options out: use model.save"
+                "the layers' options out: use model.save, or give each layer's arrays to from_keras"
             )
         arrays, model = Arrays(file, path.stat().st_size), _parsed(file.attrs["model_config"])
         if (major := _major(file.attrs.get("keras_version", "1"))) < 2:
             raise ValueError("expected a model of Keras 2 or later, got one of Keras 1")
         groups: dict[str, list[Found]] = {}
-        for layer in recurrent_in(model, (), "") if layers_of(model) else ():
+        for layer in recurrent_in(model, (), "", Places(major, ())) if layers_of(model) else ():
             groups.setdefault(layer.path[0], []).append(layer)
         for name in _listed(arrays.objects["model_weights"], "layer_names"):
             groups.setdefault(name, [])
@@ -118,26 +118,46 @@ def in_h5(path: Path) -> list[Named]:
 
 
 def _weights_in(arrays: Arrays, group: str, layers: Sequence[Found]) -> list[list[list[Tensor]]]:
-    """A nested model's weights are one list, with the trainable ones first."""
+    """Takes the layers in one of the model's own, whose weights are a single list."""
     folder = f"model_weights/{group}"
     names = _listed(arrays.objects[folder], "weight_names")
-    starts = [i - 1 for i, name in enumerate(names) if _RECURRENT_KERNEL.search(name)]
-    cells = [(index, cell) for index, layer in enumerate(layers) for cell in layer.cells]
-    if len(starts) > len(cells):
+    # Where each cell's weights start in the list, and the parts of their path.
+    left = {
+        i - 1: name.split("/")[:-1]
+        for i, name in enumerate(names)
+        if _RECURRENT_KERNEL.search(name)
+    }
+    count = sum(len(layer.cells) for layer in layers)
+    if len(left) > count:
         raise _hidden(group)
-    if len(starts) < len(cells):
-        raise ValueError(
-            f"expected the weights of {len(cells)} cells in {group}, got {len(starts)}"
-        )
-    found: list[list[list[Tensor]]] = [[] for _ in layers]
-    own_names = {layer.path[-1] for layer in layers}
-    cells.sort(key=lambda pair: not pair[1].is_trainable)
-    for (index, cell), start in zip(cells, starts, strict=True):
-        # A weight's name need not show its layer's, but it must not show only another's.
-        if (shown := own_names & {*names[start].split("/")}) and layers[index].path[
-            -1
-        ] not in shown:
-            raise ValueError(f"expected a weight of {layers[index].path[-1]}, got {names[start]}")
-        own = names[start : start + cell.weight_count]
-        found[index].append([arrays.read(f"{folder}/{name}") for name in own])
+    if len(left) < count:
+        raise ValueError(f"expected the weights of {count} cells in {group}, got {len(left)}")
+    found: list[list[list[Tensor]]] = []
+    for layer in layers:
+        found.append([])
+        for index, cell in enumerate(layer.cells):
+            del left[start := _start_of(layer, index, left, layers)]
+            own = names[start : start + cell.weight_count]
+            found[-1].append([arrays.read(f"{folder}/{name}") for name in own])
     return found
+
+
+def _start_of(layer: Found, index: int, left: dict[int, list[str]], layers: Sequence[Found]) -> int:
+    """The list has the trainable weights first, so its order decides only where names do not."""
+    name, cell = layer.path[-1], layer.cells[index].entry["config"].get("name")
+    others = {other.path[-1] for other in layers} - {name}
+    starts = [start for start, parts in left.items() if name in parts]
+    starts = starts or [start for start, parts in left.items() if others.isdisjoint(parts)]
+    if layer.is_bidirectional:
+        way, opposite = ("forward_", "backward_")[:: -1 if index else 1]
+        starts = [s for s in starts if _latest_prefix(left[s], way, opposite) != opposite]
+        starts = [s for s in starts if _latest_prefix(left[s], way, opposite) == way] or starts
+    starts = [start for start in starts if left[start][-1:] == [cell]] or starts
+    is_in_order = len({cell.is_trainable for other in layers for cell in other.cells}) == 1
+    if not starts or (len(starts) > 1 and not is_in_order):
+        raise ValueError(f"its weights' names do not show which are those of {name!r}; {BY_HAND}")
+    return starts[0]
+
+
+def _latest_prefix(parts: Sequence[str], *prefixes: str) -> str | None:
+    return next((p for part in reversed(parts) for p in prefixes if part.startswith(p)), None)

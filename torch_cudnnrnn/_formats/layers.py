@@ -19,7 +19,8 @@ class Layer(NamedTuple):
 
 
 # A layer's own name comes last, after those of the models or graphs around it.
-Named = tuple[tuple[str, ...], Layer]
+Names = tuple[str, ...]
+Named = tuple[Names, Layer]
 
 
 class InexpressibleError(ValueError):

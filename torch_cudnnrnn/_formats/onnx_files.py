@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._core.call import Layout
 from .activations import ONNX_ACTIVATIONS
-from .layers import InexpressibleError, Layer, Named, as_weight
+from .layers import InexpressibleError, Layer, Named, Names, as_weight
 from .onnx_constants import STANDARD, Constants, NotConstantError, Scope, scope_of
 
 # Where each of torch's gates lies in the node's order, and the node's usual activations.
@@ -25,7 +25,6 @@ _NODES = {
     "RNN": ((0,), ["tanh"]),
 }
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
-Names = tuple[str, ...]
 
 
 def onnx_layers(path: Path) -> list[Named]:

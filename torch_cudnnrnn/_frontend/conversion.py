@@ -3,12 +3,15 @@
 import copy
 import copyreg
 import functools
+import inspect
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 from .._core import patches
+from .._core.private import is_tracing
 from . import frozen, fx
 from .options import OUR_OPTIONS
 from .prepacking import adapt_checkpoint, matrix_names
@@ -32,6 +35,14 @@ class Twinned(nn.Module):
             tracer = fx.tracer_for(self, (arguments, keywords))
             if tracer is not None and tracer.root is not self:
                 return fx.record_leaf(tracer, self, arguments, keywords)
+        if len(arguments) > 2 and is_tracing() and torch.onnx.is_in_onnx_export():
+            # The TorchScript exporter passes all of a bare layer's arguments by position.
+            given = zip(
+                inspect.signature(self.forward).parameters.values(), arguments, strict=False
+            )
+            named = {p.name: value for p, value in given if p.kind is p.KEYWORD_ONLY}
+            arguments = arguments[: len(arguments) - len(named)]
+            keywords |= {k: bool(v) if k == "return_states" else v for k, v in named.items()}
         return super().__call__(*arguments, **keywords)
 
     def __setattr__(self, name: str, value: Any) -> None:

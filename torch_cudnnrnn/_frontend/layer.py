@@ -4,6 +4,7 @@ import functools
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
@@ -215,7 +216,7 @@ def _run_packed(
     inputs.check_state_rank(states, 3)
     states = inputs.reorder(states, input.sorted_indices)
     call = _call(layer, weights, input.data, states, input.batch_sizes, None, resets)
-    if runner in (route.ONNX_NODES, route.ONNX_GRU) and is_tracing() and resets is None:
+    if is_tracing() and torch.onnx.is_in_onnx_export() and resets is None:
         # The TorchScript exporter drops each packing that is at once undone, as these two are.
         padded, lengths = pad_packed_sequence(PackedSequence(input.data, input.batch_sizes))
         call = replace(call, input=padded, batch_sizes=None, lengths=lengths)

@@ -1,5 +1,6 @@
 """Packs the float weights of a layer or a cell: when it is frozen, and when it loads them."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,11 +10,11 @@ from torch import Tensor, nn
 from .._core.arguments import Call
 from .._core.call import replace
 from .._core.precisions import (
-    PROBE_STEPS,
+    Probe,
     can_hold,
     format_for_any_input,
     formats_under_int8,
-    probe_noise,
+    probes_for,
 )
 from . import frozen
 from .layer import call_for_packing
@@ -67,15 +68,21 @@ def packed_weights(module: Any, weights: Mapping[str, Tensor], precision: str) -
 def _int8_formats(call: Call, weights: Mapping[str, Tensor]) -> list[str]:
     names = [name for name in weights if name.startswith("weight")]
     is_squashed = call.cell != "rnn_relu"
-    bounded = [i for i, name in enumerate(names) if is_squashed and not _takes_the_input(name)]
-    probe = replace(call, input=probe_noise((PROBE_STEPS, _PROBE_BATCH, call.input.shape[2])))
+    bounded = [
+        index
+        for index, name in enumerate(names)
+        if is_squashed and not _takes_the_input(name) and can_hold("float16", weights[name], False)
+    ]
+    packed = functools.lru_cache(1)(lambda formats: frozen.pack(call, "int8", formats))
 
-    def run(formats: Sequence[str]) -> list[Tensor]:
-        return frozen.run_frozen(frozen.pack(call, "int8", formats), probe)[:1]
+    def run(formats: Sequence[str], probe: Probe) -> list[Tensor]:
+        noise = probe.noise((_PROBE_BATCH, call.input.shape[2]))
+        return frozen.run_frozen(packed(tuple(formats)), replace(call, input=noise))[:1]
 
+    probes = probes_for(_PROBE_BATCH * sum(weights[name].numel() for name in names))
     biases = [weight for name, weight in weights.items() if name.startswith("bias")]
     wide = [format_for_any_input(weights[name], biases) for name in names]
-    return formats_under_int8(wide, bounded, run)
+    return formats_under_int8(wide, bounded, probes, run)
 
 
 def adapt_checkpoint(module: Any, state_dict: dict[str, Any], prefix: str) -> None:

@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import nn
 
+from .._core.copying import globals_named_by
+
 # These list what a module holds, which freezing changes.
 _LISTINGS = {"parameters", "named_parameters", "buffers", "named_buffers", "state_dict"}
 _FIRST_PARAMETER = "parameters(), for the first of them"
@@ -61,7 +63,20 @@ def _words_in_a_call(module: nn.Module) -> set[str]:
 
 
 def mentions_scan(module: nn.Module) -> bool:
-    return "scan" in _words_in_a_call(module)
+    """Looks into the user's functions that its methods name, too."""
+    words = _words_in_a_call(module)
+    functions = [vars(cls)[word] for cls in type(module).__mro__ for word in words & {*vars(cls)}]
+    seen = set()
+    for function in functions:
+        if (
+            inspect.isfunction(function)
+            and function not in seen
+            and (code := _users_code(function))
+        ):
+            seen.add(function)
+            words.update(_words(code))
+            functions += globals_named_by(function).values()
+    return "scan" in words
 
 
 def use_of_weights(layer: nn.Module, names: list[str], model: nn.Module) -> str | None:

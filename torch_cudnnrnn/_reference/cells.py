@@ -57,7 +57,7 @@ def _lstm(
     i, f, g, o = (from_input + _product(h, weights, "hh")).chunk(4, -1)
     shown = c = clip(kind.gate(f) * states[1] + kind.gate(i) * kind.activation(g), kind)
     if "gain_c" in weights:
-        shown = layer_norm(c, c.shape[-1:], weights["gain_c"], weights["bias_c"])
+        shown = layer_norm(c, weights["gain_c"].shape, weights["gain_c"], weights["bias_c"])
     h = kind.gate(o) * kind.activation(shown)
     return [linear(h, weights["weight_hr"]) if "weight_hr" in weights else h, c]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.arguments import Call
 from .._core.call import initial_states, map_differentiable, named_weights, through_stack
 from .._core.private import autocast_is_on
-from .._core.sequences import through_padding
+from .._core.sequences import pinned_to_its_length, through_padding
 from .cells import STEPS, Variation, input_product, plain
 
 
@@ -65,7 +65,7 @@ def _direction(
     x = input if inside is None else torch.where(inside, input, 0)
     from_input = input_product(call.cell, x, weights)
 
-    steps = list(enumerate(from_input.unbind()))
+    steps = list(enumerate(pinned_to_its_length(from_input).unbind()))
     outputs = []
     for t, step_input in steps[::-1] if reverse else steps:
         previous = states if anew is None else [torch.where(anew[t], 0, s) for s in states]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.private import autocast_is_on, compiling, transforms_active
+from .._core.sequences import pinned_to_its_length
 from .call import ScanCall
 from .masks import Masks, masked, masks_for, still_running, with_masks
 from .trees import FlatStep, Tensors, describe, is_flat, leaves, leaves_like, rebuild
@@ -70,7 +71,7 @@ class Flattened:
         """Does what `run_loop` does. Between its first and last steps it costs no more than the
         user's own loop would, and leaves the checks until the end."""
         order = slice(None, None, -1 if reverse else 1)
-        columns = [x.unbind()[order] for x in xs]
+        columns = [pinned_to_its_length(x).unbind()[order] for x in xs]
         if len(xs[0]) < 4:
             return run_loop(self, states, xs, reverse)
         states, first = self(states, [column[0] for column in columns])
@@ -117,7 +118,7 @@ def run_loop(
 ) -> list[Tensor]:
     """Returns the final states, then the outputs. It stops early if its `masks` allow that."""
     stops = masks is not None and masks.until and not compiling() and not transforms_active()
-    inputs = list(zip(*[x.unbind() for x in xs], strict=True))
+    inputs = list(zip(*[pinned_to_its_length(x).unbind() for x in xs], strict=True))
     outputs: list[Tensors] = []
     for x in reversed(inputs) if reverse else inputs:
         if outputs and stops and not still_running(masks, states, x).any():  # type: ignore[arg-type]

@@ -5,8 +5,8 @@ the cache. This is the stricter test: where it fails, or cannot be made, the gua
 """
 
 import dis
-import enum
 import functools
+import itertools
 import operator
 import types
 from collections.abc import Collection, Iterator
@@ -21,13 +21,14 @@ from ..errors import is_users
 
 _MOST_ITEMS = 256  # in a container, and so many containers in all
 _CONSTANTS = (
-    *(bool, int, float, complex, str, bytes, range, type(None), type(...), enum.Enum),
+    *(bool, int, float, complex, str, bytes, range, type(None), type(...)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
 )
 # With these, code reads what it does not name.
 _REFLECTION = {"getattr", "vars", "globals", "attrgetter", "__dict__", "__getattr__"}
 _OF_A_MODULE = {"_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}
+_PLAIN_LOOK_UPS = object.__getattribute__, types.SimpleNamespace.__getattribute__
 _MUTABLE_TYPE = 1 << 9
 _OF_A_FUNCTION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 _CONTENTS, _FORM = operator.attrgetter("cell_contents"), operator.attrgetter("shape", "dtype")
@@ -35,6 +36,17 @@ _CONTENTS, _FORM = operator.attrgetter("cell_contents"), operator.attrgetter("sh
 
 class _UnknownError(Exception):
     pass
+
+
+def _has_only_its_dict(value: Any) -> bool:
+    """A class in C may keep more, as `threading.local` does for each thread."""
+    is_plain = type(value).__getattribute__ in _PLAIN_LOOK_UPS
+    return is_plain and hasattr(value, "__dict__") and not getattr(value, "__slots__", ())
+
+
+def _last_name(members: dict[str, Any]) -> str | None:
+    """A new name comes last, and so shows even if another has gone."""
+    return next(reversed(members), None)
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -67,8 +79,11 @@ class Reach:
         users = {code for code in codes if is_users(code.co_filename)}
         self._names = {name for code in codes for name in code.co_names}
         self._names |= {code.co_name for code in codes}
+        self._names |= {c for code in users for c in code.co_consts if isinstance(c, str)}
+        self._asks_for_names = any("hasattr" in code.co_names for code in users)
         self.seen: dict[int, Any] = {}
-        self._containers: list[Any] = []
+        self._views: list[Any] = []  # of the containers' items, which stay up to date
+        self._cells: list[types.CellType] = []
         self._members: list[tuple[Any, str]] = []
         self._measured: dict[Any, list[Any]] = {}
         self._reached: set[types.CodeType] = {
@@ -77,21 +92,25 @@ class Reach:
         self._visit(step)
         if not users <= self._reached or any(_REFLECTION & {*code.co_names} for code in users):
             raise _UnknownError
-        self._copies = [container.copy() for container in self._containers]
         self._holders, self._keys = [h for h, _ in self._members], [k for _, k in self._members]
-        self._found = self._look()
+        self._objects, self._measures = [*self._each_object()], self._each_measure()
 
-    def _look(self) -> list[Any]:
+    def _each_object(self) -> Iterator[Any]:
+        members = map(operator.getitem, self._holders, self._keys)
+        return itertools.chain(members, map(_CONTENTS, self._cells), *self._views)
+
+    def _each_measure(self) -> list[Any]:
         found = [torch.is_grad_enabled(), torch.get_default_dtype()]
-        found += map(operator.getitem, self._holders, self._keys)
         for measure, things in self._measured.items():
             found += map(measure, things)
         return found
 
     def is_unchanged(self) -> bool:
         try:
-            return self._containers == self._copies and self._look() == self._found
-        except Exception:  # A name has gone, or a new tensor was compared with the old.
+            if self._each_measure() != self._measures:
+                return False
+            return all(map(operator.is_, self._each_object(), self._objects))
+        except (KeyError, ValueError, RuntimeError):  # A name, or a cell's content, has gone.
             return False
 
     def _measure(self, measure: Any, thing: Any) -> None:
@@ -109,7 +128,7 @@ class Reach:
         if isinstance(value, Tensor):
             if not any(precisions_of([value])):  # A frozen one has its witness.
                 self._measure(_FORM, value)
-            yield from self._named(vars(value))
+            yield from self._parts_of_namespace(vars(value))
         elif isinstance(value, (dict, list, set, tuple, frozenset)):
             if not isinstance(value, (tuple, frozenset)):
                 self._watch(value)
@@ -127,25 +146,35 @@ class Reach:
         elif isinstance(value, (staticmethod, classmethod, property)):
             yield value.fget if isinstance(value, property) else value.__func__
         elif isinstance(value, types.ModuleType):
-            yield from self._named(vars(value))
+            yield from self._parts_of_namespace(vars(value))
         elif isinstance(value, type):
             for cls in value.__mro__:
                 if cls.__flags__ & _MUTABLE_TYPE and (cls is value or id(cls) not in self.seen):
                     self.seen[id(cls)] = cls
                     self._measure(len, vars(cls))
                     yield from self._named(vars(cls))
-        elif hasattr(value, "__dict__") and not hasattr(value, "__slots__"):
-            self._watch(members := vars(value))
+        elif _has_only_its_dict(value):
+            self._measure(len, members := vars(value))
             self._measure(type, value)
             names = self._names | _OF_A_MODULE if isinstance(value, nn.Module) else self._names
-            yield from (type(value), *[members[name] for name in names & members.keys()])
+            self._measure(_last_name, members)
+            yield from (type(value), *self._named(members, names))
         else:
             raise _UnknownError
 
     def _watch(self, container: Any) -> None:
-        if max(len(container), len(self._containers)) > _MOST_ITEMS:
+        if max(len(container), len(self._views)) > _MOST_ITEMS:
             raise _UnknownError
-        self._containers.append(container)
+        self._measure(len, container)
+        if container:
+            self._views += (
+                (container, container.values()) if isinstance(container, dict) else [container]
+            )
+
+    def _parts_of_namespace(self, members: dict[str, Any]) -> Iterator[Any]:
+        if self._asks_for_names:
+            self._measure(len, members)
+        return self._named(members)
 
     def _named(self, members: Any, names: Any = None) -> Iterator[Any]:
         for name in (self._names if names is None else {*names}) & members.keys():
@@ -160,7 +189,7 @@ class Reach:
             return
         self._reached.update(_nested(code))
         for cell in function.__closure__ or ():
-            self._measure(_CONTENTS, cell)
+            self._cells.append(cell)
             yield cell.cell_contents
         if is_users(code.co_filename):
             self._measure(_OF_A_FUNCTION, function)

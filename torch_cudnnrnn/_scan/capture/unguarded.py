@@ -39,6 +39,7 @@ class Reads:
 
     def __init__(self) -> None:
         self.classes: set[type] = set()
+        self.modules: set[types.ModuleType] = set()  # Dynamo does not guard that one lacks a name.
         self.reads_environment = self.draws = False
         self._caches: list[Any] = []
         self._constants: list[Any] = []
@@ -48,7 +49,9 @@ class Reads:
             if cls.__flags__ & _MUTABLE_TYPE:
                 self.classes.add(cls)
         self.reads_environment |= value is os.environ or value is os.getenv
-        if type(value) in (types.MethodType, types.BuiltinMethodType):
+        if type(value) is types.ModuleType:
+            self.modules.add(value)
+        elif type(value) in (types.MethodType, types.BuiltinMethodType):
             self.draws |= isinstance(value.__self__, random.Random)
         elif type(value) is _CACHE:
             self._caches.append(value)
@@ -85,6 +88,7 @@ class Watched:
 
     def __init__(self) -> None:
         self._classes: set[type] = set()
+        self._modules: set[types.ModuleType] = set()
         self._methods: dict[tuple[type, str], _Method] = {}
         # Other threads read this while a trace adds to it, so it is replaced as a whole.
         self._seen: tuple[Any, ...] = [], [], [], [], [], None
@@ -96,8 +100,10 @@ class Watched:
                 for function in _functions_in(member):
                     if (code := function.__code__) in codes:
                         self._methods[cls, name] = _Method(vars(cls), name, member, function, code)
+        if any("hasattr" in code.co_names and is_users(code.co_filename) for code in codes):
+            self._modules |= {m for m in reads.modules if m.__name__.partition(".")[0] != "torch"}
         classes = list(self._classes)
-        members, bases = [*map(vars, classes)], [*map(_BASES, classes)]
+        members, bases = [*map(vars, (*classes, *self._modules))], [*map(_BASES, classes)]
         variables = dict(_VARIABLES) if reads.reads_environment else self._seen[-1]
         methods = [*self._methods.values()]
         self._seen = members, [*map(len, members)], classes, bases, methods, variables

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.threads import on_new_thread
+
 
 def _gru(of_x: Tensor, of_h: Tensor, h: Tensor, *biases: Any) -> tuple[Tensor, Tensor]:
     _check_sizes(of_x, of_h, h, 3)
@@ -35,16 +37,23 @@ def _check_sizes(of_x: Tensor, of_h: Tensor, state: Tensor, gates: int) -> None:
         raise RuntimeError(f"expected {gates} gates for each element of the state, got {shapes}")
 
 
+def _lstm_needs_biases() -> bool:
+    gates, c = torch.empty(1, 4, device="meta"), torch.empty(1, 1, device="meta")
+    try:
+        torch.ops.aten._thnn_fused_lstm_cell(gates, gates, c)
+    except AttributeError:
+        return True
+    return False
+
+
 def register() -> None:
     for name, function in ("cell", _gru), ("cell_backward", _gru_backward):
         with contextlib.suppress(RuntimeError):  # A torch that has its own refuses ours.
             torch.library.register_fake(
                 f"aten::_thnn_fused_gru_{name}", function, allow_override=False
             )
-    gates, c = torch.empty(1, 4, device="meta"), torch.empty(1, 1, device="meta")
-    try:
-        torch.ops.aten._thnn_fused_lstm_cell(gates, gates, c)
-    except AttributeError:
+    # The importing thread may be under torch.jit.trace, which an error in an operator breaks.
+    if on_new_thread(_lstm_needs_biases, stand_by=lambda: True):
         with contextlib.suppress(RuntimeError), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # It tells users that a kernel has been replaced.
             torch.library.register_fake("aten::_thnn_fused_lstm_cell", _lstm, allow_override=True)

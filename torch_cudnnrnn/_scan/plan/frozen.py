@@ -20,11 +20,10 @@ from ..._core import private
 from ..._core.frozen_tensors import Witness, precisions_of
 from ..._core.precisions import (
     PRECISIONS,
-    PROBE_STEPS,
+    Probe,
     can_hold,
-    format_for_any_input,
     formats_under_int8,
-    probe_noise,
+    probes_for,
 )
 from ..errors import NotNativeError
 from ..graph.nodes import Node, ancestors, flattened
@@ -124,44 +123,46 @@ class Frozen:
         )
 
     def _choose_formats(self, matrices: Matrices, inputs: Tensors) -> dict[packing.Operands, str]:
-        formats, under_int8 = {}, {}
+        """Under int8 the others stay in float32, since any part of a step may cancel an offset."""
+        formats, under_int8 = {}, []
         for key, matrix in matrices.items():
             sources = self._marks.keys() & ancestors([key[0].buffer.owner])
             precision = min(
                 map(self._marks.__getitem__, sources), key=PRECISIONS.index, default="float32"
             )
-            if precision == "int8":
-                formats[key], under_int8[key] = (
-                    format_for_any_input(matrix.weight, [matrix.bias]),
-                    matrix,
-                )
-            else:
-                formats[key] = precision if can_hold(precision, matrix.weight, True) else "float32"
-        # Noise in the step would hide the rounding, and the probe must not draw any.
-        if under_int8 and not self._original.recording.random:
-            # The step may refuse the probe, or int8 a matrix.
-            with contextlib.suppress(NotNativeError, RuntimeError, IndexError):
-                found = self._probed(under_int8, [formats[key] for key in under_int8], inputs)
-                formats |= dict(zip(under_int8, found, strict=True))
-        return formats
-
-    def _probed(self, matrices: Matrices, wide: Sequence[str], inputs: Tensors) -> list[str]:
-        nodes, count = self._original.recording.inputs, self._original.state_count
-        probe = [*map(torch.zeros_like, inputs[:count])]
-        for index, given in enumerate(inputs[count:], count):
-            probe.append(_probe_like(given, index) if nodes[index].varying else given)
-        packed = functools.cache(lambda key, format: matrices[key].packed(format))
-
-        def run(formats: Sequence[str]) -> list[Tensor]:
-            forward = self._with({k: packed(k, f) for k, f in zip(matrices, formats, strict=True)})
-            results = forward.run(probe, False, self._sizes, keep=False)[0]
-            return [result for result in results if result.is_floating_point()]
-
+            is_taken = precision != "int8" and can_hold(precision, matrix.weight, True)
+            formats[key] = precision if is_taken else "float32"
+            under_int8 += [key] * (precision == "int8")
         unbounded = set().union(
             *[packing.meeting_any_input(inner.program, self._constants) for inner in self._loops]
         )
-        bounded = [i for i, key in enumerate(matrices) if key[0].buffer.owner not in unbounded]
-        return formats_under_int8(wide, bounded, run)
+        bounded = {key: matrices[key] for key in under_int8 if key[0].buffer.owner not in unbounded}
+        # Noise in the step would hide the rounding, and a probe must not draw any.
+        if bounded and not self._original.recording.random:
+            # The step may refuse a probe, or int8 a matrix.
+            with contextlib.suppress(NotNativeError, RuntimeError, IndexError):
+                formats |= dict(zip(bounded, self._probed(bounded, inputs), strict=True))
+        return formats
+
+    def _probed(self, matrices: Matrices, inputs: Tensors) -> list[str]:
+        nodes, count = self._original.recording.inputs, self._original.state_count
+        packed = functools.cache(lambda key, format: matrices[key].packed(format))
+
+        def run(formats: Sequence[str], probe: Probe) -> list[Tensor]:
+            given = [*map(torch.zeros_like, inputs[:count])]
+            for index, own in enumerate(inputs[count:], count):
+                given.append(_probe_like(own, probe, index) if nodes[index].varying else own)
+            forward = self._with({k: packed(k, f) for k, f in zip(matrices, formats, strict=True)})
+            results = forward.run(given, False, self._sizes, keep=False)[0]
+            return [result for result in results if result.is_floating_point()]
+
+        weights = sum(value.numel() for node, value in self._values.items() if node in self._marks)
+        # An element of a result takes memory, and so counts as this many multiplications.
+        outputs = 512 * sum(
+            resolved(n.numel, self._sizes) for n in self._original.recording.outputs
+        )
+        probes = probes_for(resolved(self._original.batch, self._sizes) * weights + outputs)
+        return formats_under_int8(["float32"] * len(matrices), range(len(matrices)), probes, run)
 
     def _with(self, packed: Mapping[packing.Operands, Packed]) -> ForwardPass:
         forward = copy.copy(self._original)
@@ -176,11 +177,11 @@ class Frozen:
         return forward
 
 
-def _probe_like(stream: Tensor, seed: int) -> Tensor:
+def _probe_like(stream: Tensor, probe: Probe, seed: int) -> Tensor:
     """Masks hold for the first half, and integers are 0, which any table has."""
-    shape = (PROBE_STEPS, *stream.shape[1:])
+    shape = (probe.steps, *stream.shape[1:])
     if stream.dtype == torch.bool:
         return (torch.arange(math.prod(shape), device="cpu") < math.prod(shape) // 2).view(shape)
     if not stream.is_floating_point():
         return stream.new_zeros(shape)
-    return probe_noise(shape, seed).to(stream.dtype)
+    return probe.noise(shape[1:], seed).to(stream.dtype)

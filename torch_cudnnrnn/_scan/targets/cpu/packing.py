@@ -92,10 +92,16 @@ def with_constants_joined(final: Program, values: Mapping[Node, Tensor]) -> Prog
     return final._replace(instructions=[found.with_views(moved) for found in final.instructions])
 
 
+def _reals(instruction: Instruction) -> list[View]:
+    """A truth value has no scale."""
+    return [view for view in instruction.inputs if view.buffer.dtype != torch.bool]
+
+
 def meeting_any_input(program: Program, constants: Collection[Node]) -> set[Node]:
     """Finds the weights that multiply values of the caller's own scale.
 
-    A value keeps that scale until a function squashes it, as does a state that none ever reaches.
+    A value keeps that scale until weights have mixed it and a function has then squashed it. So
+    does a state that no such function reaches.
     """
     squashed: set[Buffer] = set()
     for found in program.instructions:
@@ -109,9 +115,13 @@ def meeting_any_input(program: Program, constants: Collection[Node]) -> set[Node
             raw.add(buffer)
 
     def has_raw_input(found: Instruction) -> bool:
-        return any(v.buffer in raw and v.buffer.dtype != torch.bool for v in found.inputs)
+        return any(view.buffer in raw for view in _reals(found))
 
-    known = None
+    unmixed = raw - {*program.states}
+    for found in program.instructions:
+        if found.operation != "contract" and any(v.buffer in unmixed for v in _reals(found)):
+            unmixed.add(found.result.buffer)
+    raw, known = raw | unmixed, None
     while known != len(raw):
         known = len(raw)
         for found in program.instructions:
