@@ -408,6 +408,21 @@ def test_each_thread_has_its_own_locals():
         pool.submit(serve).result()
 
 
+@pytest.mark.filterwarnings("ignore:scan runs")
+def test_a_scan_inside_a_step_that_loops_is_not_taken_for_the_frame():
+    class Outer(nn.GRUCell):
+        def inner(self, h, x):
+            return (super().forward(x, h),) * 2
+
+        def forward(self, x, h):
+            return cr.scan(self.inner, h, x[None])[0] * len(str(x.tolist()))
+
+    model, x, h = cr.Recurrent(Outer(5, 9)), torch.randn(1, 3, 5), torch.randn(3, 9)
+    frozen = cr.freeze(model)
+    for _ in range(5):
+        assert_same(frozen(x, h), model(x, h), 1e-4)
+
+
 def unrolled(cell, x):
     return cr.scan(lambda h, x: (cell(x, h),) * 2, x.new_zeros(x.shape[1], 9), x, strict=True)
 

@@ -86,9 +86,7 @@ class Reach:
         self._cells: list[types.CellType] = []
         self._members: list[tuple[Any, str]] = []
         self._measured: dict[Any, list[Any]] = {}
-        self._reached: set[types.CodeType] = {
-            ScanCall.__new__.__code__
-        }  # It is ours, but has no file.
+        self._reached = {ScanCall.__new__.__code__}  # It is ours, but has no file.
         self._visit(step)
         if not users <= self._reached or any(_REFLECTION & {*code.co_names} for code in users):
             raise _UnknownError
@@ -194,5 +192,5 @@ class Reach:
         if is_users(code.co_filename):
             self._measure(_OF_A_FUNCTION, function)
             yield from (function.__defaults__, function.__kwdefaults__, vars(function))
-        if not function.__module__.startswith("torch_cudnnrnn."):
+        if not str(function.__module__).startswith("torch_cudnnrnn."):
             yield from self._named(function.__globals__, _globals_read_by(code))

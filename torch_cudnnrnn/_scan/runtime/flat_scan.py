@@ -21,7 +21,7 @@ from ..targets.choice import targets_for
 from ..trees import FlatStep, Tensors
 from .description import describe_loop, describe_plan
 from .planned import Job, run_planned
-from .repeats import offer
+from .repeats import decline, offer
 from .reporting import is_news, refusal, warn_once
 from .watching import (
     PLAIN,
@@ -178,6 +178,7 @@ def flat_scan(
         return on_a_plan(source, states, xs, masks, reverse, strict)
     except NotNativeError as raised:
         problem = raised.anew()
+    decline()
     return source.instead(Fallback(problem, states, xs, masks, lengths, reverse, strict))
 
 

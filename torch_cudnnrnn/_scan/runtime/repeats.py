@@ -70,12 +70,18 @@ _this_thread = _ThisThread()
 
 @contextlib.contextmanager
 def collecting() -> Iterator[list[Repeat | None]]:
-    """Gets an entry for each scan that runs on a plan, which is None if it cannot be repeated."""
+    """Gets an entry for each scan, which is None if it cannot be repeated."""
     before, _this_thread.found = _this_thread.found, []
     try:
         yield _this_thread.found
     finally:
         _this_thread.found = before
+
+
+def decline() -> None:
+    """Tells of a scan that gets no plan. The scans inside its step must not pass for it."""
+    if (found := _this_thread.found) is not None:
+        found.append(None)
 
 
 def offer(job: Job, inputs: Tensors, source: Any) -> None:
