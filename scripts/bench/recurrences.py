@@ -101,7 +101,8 @@ def reset_before_gru(T: int = 100, B: int = 8, D: int = 40, H: int = 96) -> Case
 
 def entity_aware_lstm(T: int = 365, B: int = 32, D: int = 5, H: int = 64) -> Case:
     """The input gate is one tensor per sequence, and needs a gradient."""
-    wx, wh, static = nn.Linear(D, 3 * H), nn.Linear(H, 3 * H, bias=False), weight(B, H)
+    wx, wh, static = nn.Linear(D, 3 * H), nn.Linear(H, 3 * H, bias=False), randn(B, H)
+    static.requires_grad_()
 
     def step(state: Any, x: Any) -> Any:
         f, o, g = (wx(x) + wh(state["h"])).chunk(3, 1)
@@ -203,7 +204,7 @@ def spiking(T: int = 100, B: int = 16, D: int = 64, H: int = 128) -> Case:
 def attention_decoder(T: int = 40, B: int = 16, D: int = 50, H: int = 64) -> Case:
     """Token inputs, a memory per sequence, and an output layer that is not part of the cycle."""
     embed, cell, out = nn.Embedding(D, H), nn.GRUCell(2 * H, H), nn.Linear(2 * H, D)
-    memory = weight(B, 30, H)
+    memory = randn(B, 30, H).requires_grad_()
     padding = torch.arange(30) >= torch.randint(10, 31, (B, 1))
 
     def step(h: Any, token: Any) -> Any:

@@ -140,8 +140,8 @@ def test_the_sample_steps(make):
     torch.manual_seed(0)
     case = make(5, 3)
     frozen = cr.freeze(Scanning(case))
-    assert ("It is frozen" in cr.explain(frozen, case.init, case.xs)) == bool(case.learned)
     with torch.no_grad():
+        assert ("It is frozen" in cr.explain(frozen, case.init, case.xs)) == bool(case.learned)
         assert_same(frozen(case.init, case.xs), loop(case.step, case.init, case.xs), 1e-4)
 
 
