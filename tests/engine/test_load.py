@@ -164,13 +164,13 @@ def train_and_watch_the_memory():
         for case in (*SAMPLES.values(), Case(clip=(-1, 1), hidden=32))
     ]
     generator, sizes = random.Random(0), []
-    for step in range(24_000):
+    for step in range(36_000):
         layer, length = generator.choice(layers), generator.randint(1, 12)
         x = torch.ones(length, length, 5)
         output = layer(x, lengths=[length] * length, resets=x[..., 0] == 0)[0]
         if step % 3:
             output.sum().backward()
-        if step in (3999, 23_999):
+        if step in (15_999, 35_999):  # The store of freed blocks is still filling before that.
             sizes.append(resident_bytes())
     assert sizes[1] - sizes[0] < 2**20, sizes  # That would be 50 bytes a step.
 
