@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from ..._core.frozen_tensors import precisions_of
 from ..call import ScanCall
 from ..errors import is_users
+from .unguarded import MUTABLE_TYPE
 
 _MOST_ITEMS = 256  # in a container, and so many containers in all
 _CONSTANTS = (
@@ -29,7 +30,6 @@ _CONSTANTS = (
 _REFLECTION = {"getattr", "vars", "globals", "attrgetter", "__dict__", "__getattr__"}
 _OF_A_MODULE = {"_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}
 _PLAIN_LOOK_UPS = object.__getattribute__, types.SimpleNamespace.__getattribute__
-_MUTABLE_TYPE = 1 << 9
 _OF_A_FUNCTION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 _CONTENTS, _FORM = operator.attrgetter("cell_contents"), operator.attrgetter("shape", "dtype")
 
@@ -147,7 +147,7 @@ class Reach:
             yield from self._parts_of_namespace(vars(value))
         elif isinstance(value, type):
             for cls in value.__mro__:
-                if cls.__flags__ & _MUTABLE_TYPE and (cls is value or id(cls) not in self.seen):
+                if cls.__flags__ & MUTABLE_TYPE and (cls is value or id(cls) not in self.seen):
                     self.seen[id(cls)] = cls
                     self._measure(len, vars(cls))
                     yield from self._named(vars(cls))

@@ -17,7 +17,7 @@ from .step_graph import StepGraph
 _CACHE = type(functools.cache(len))
 _MATERIALIZE = torch.autograd.function.FunctionCtx.set_materialize_grads.__code__
 _BASES = operator.attrgetter("__bases__")
-_MUTABLE_TYPE = 1 << 9  # the flag of a class that Python code has made
+MUTABLE_TYPE = 1 << 9  # the flag of a class that Python code has made
 # The mapping itself would decode every variable at each comparison.
 _VARIABLES = next(found for found in vars(os.environ).values() if type(found) is dict)
 
@@ -46,7 +46,7 @@ class Reads:
 
     def see(self, value: Any) -> None:
         for cls in (*type(value).__mro__, *(value.__mro__ if type in type(value).__mro__ else ())):
-            if cls.__flags__ & _MUTABLE_TYPE:
+            if cls.__flags__ & MUTABLE_TYPE:
                 self.classes.add(cls)
         self.reads_environment |= value is os.environ or value is os.getenv
         if type(value) is types.ModuleType:

@@ -82,12 +82,10 @@ class Frozen:
         # The other sizes, such as the batch, may differ in later calls.
         self._settled = _symbols_in([node.shape for node in self._marks])
         values = {node: inputs[i].detach() for node, i in zip(self._marks, marks, strict=True)}
-        self._constants = {*values}
         for node in forward.staged.once:
             numbers = node.shape, node.args, tuple(node.kwargs.values()), node.strides
-            if self._constants.issuperset(node.inputs) and self._is_settled(numbers):
-                self._constants.add(node)
-        evaluate([node for node in forward.staged.once if node in self._constants], values, sizes)
+            if all(used in values for used in node.inputs) and self._is_settled(numbers):
+                evaluate([node], values, sizes)
         self._values = values
 
         self._loops = [inner for inner in forward.staged.inners if isinstance(inner, FrozenLoop)]
@@ -117,7 +115,7 @@ class Frozen:
         node = view.buffer.owner
         return (
             isinstance(node, Node)
-            and node in self._constants
+            and node in self._values
             and node.dtype.is_floating_point
             and self._is_settled((view.offset, view.shape[1:], view.strides[1:]))
         )
@@ -134,7 +132,7 @@ class Frozen:
             formats[key] = precision if is_taken else "float32"
             under_int8 += [key] * (precision == "int8")
         unbounded = set().union(
-            *[packing.meeting_any_input(inner.program, self._constants) for inner in self._loops]
+            *[packing.meeting_any_input(inner.program, self._values) for inner in self._loops]
         )
         bounded = {key: matrices[key] for key in under_int8 if key[0].buffer.owner not in unbounded}
         # Noise in the step would hide the rounding, and a probe must not draw any.
@@ -168,7 +166,7 @@ class Frozen:
         forward = copy.copy(self._original)
         staged = forward.staged = copy.copy(forward.staged)
         staged.known = self._values
-        staged.once = [node for node in staged.once if node not in self._constants]
+        staged.once = [node for node in staged.once if node not in self._values]
         staged.parts = [*map(copy.copy, staged.parts)]
         for part in staged.parts:
             if isinstance(inner := part.inner, FrozenLoop):
