@@ -80,7 +80,9 @@ std::optional<Clip> read_clip(const Arguments& given, CellKind cell) {
 
 Model read_model(const Arguments& given) {
   const CellKind cell = cell_named(given.cell);
-  index_by_name("algorithm", given.algorithm, kAlgorithms, [](const char* name) { return name; });
+  if (given.algorithm != kUnderAutocast) {
+    index_by_name("algorithm", given.algorithm, kAlgorithms, [](const char* name) { return name; });
+  }
   RNN_CHECK(given.hidden_size > 0, "hidden_size: expected at least 1, got ", given.hidden_size);
   RNN_CHECK(given.num_layers > 0, "num_layers: expected at least 1, got ", given.num_layers);
   RNN_CHECK(given.proj_size >= 0 && given.proj_size <= given.hidden_size,

@@ -10,6 +10,9 @@
 
 namespace cudnnrnn {
 
+// An algorithm that users never give. It lets the CPU engine round float32 matrices to bfloat16.
+inline constexpr char kUnderAutocast[] = "bfloat16_autocast";
+
 // The arguments of `rnn` as they came; see _core/schemas.py. The other operators start with the
 // same.
 struct Arguments {

@@ -5,6 +5,7 @@ import functools
 import warnings
 from pathlib import Path
 
+from bench.bfloat16 import report_bfloat16
 from bench.chart import draw_chart
 from bench.cliffs import report_cliffs
 from bench.contention import report_contention
@@ -28,6 +29,7 @@ OTHER_SECTIONS = [
     "scaling",
     "resets",
     "sweep",
+    "bfloat16",
     "cliffs",
     "contention",
     "cells",
@@ -84,6 +86,7 @@ def main() -> None:
         report_scaling,
         report_resets,
         sweep,
+        report_bfloat16,
         report_cliffs,
         report_contention,
         report_cells,

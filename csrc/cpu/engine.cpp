@@ -112,6 +112,30 @@ const T* carve_zeros(Carver& carver, const Model& model) {
 }
 
 template <class T>
+struct Choice {
+  Workload work;
+  CellKernels<T> kernels;
+};
+
+template <class T, class Written>
+Choice<T> choose_kernels(const Stack<T, Written>& stack) {
+  const Model& model = stack.model;
+  const Target& target = current_target();
+  Workload work{model,
+                stack.schedule,
+                sizeof(T),
+                target.vector_bytes,
+                private_cache_bytes(),
+                std::is_const_v<Written>};
+  if constexpr (std::is_same_v<T, float>) {
+    work.on_tiles = stack.multiplies_bfloat16 && target.on_tiles &&
+                    fills_tiles(model, stack.schedule) && can_use_tiles();
+    if (work.on_tiles) return {work, target.on_tiles(model.cell)};
+  }
+  return {work, target.kernels<T>(model.cell, runs_across_rows(model, stack.schedule))};
+}
+
+template <class T>
 bool try_forward(const Stack<T, T>& stack, const States<T>& final, const Workload& work,
                  Kernel<ForwardPass<T>> kernel, const ThreadPool& pool) {
   const Model& model = stack.model;
@@ -147,10 +171,8 @@ bool try_backward(const Stack<T, const T>& stack, const Gradients<T>& gradients,
                   const ThreadPool& pool) {
   const Model& model = stack.model;
   const Schedule& schedule = stack.schedule;
-  const Target& target = current_target();
-  Crew<BackwardPass<T>> crew(
-      {model, schedule, sizeof(T), target.vector_bytes, private_cache_bytes(), true}, pool.threads,
-      target.kernels<T>(model.cell, runs_across_rows(model, schedule)).backward);
+  const Choice<T> choice = choose_kernels(stack);
+  Crew<BackwardPass<T>> crew(choice.work, pool.threads, choice.kernels.backward);
   const T* zeros = nullptr;
   LayerBuffers<T> buffers;
   PartialGradients<T> partial(model, schedule, gradients, crew.split().groups);
@@ -199,12 +221,8 @@ void run_forward(const Stack<T, T>& stack, const States<T>& final, const Workloa
 
 template <class T>
 void forward(const Stack<T, T>& stack, const States<T>& final, const ThreadPool& pool) {
-  const Target& target = current_target();
-  const bool across_rows = runs_across_rows(stack.model, stack.schedule);
-  run_forward(
-      stack, final,
-      {stack.model, stack.schedule, sizeof(T), target.vector_bytes, private_cache_bytes(), false},
-      target.kernels<T>(stack.model.cell, across_rows).forward, pool);
+  const Choice<T> choice = choose_kernels(stack);
+  run_forward(stack, final, choice.work, choice.kernels.forward, pool);
 }
 
 void forward_frozen(const Stack<float, float>& stack, const States<float>& final,

@@ -14,8 +14,9 @@ struct Stack {
   Sequence<const T> input;
   std::vector<PassWeights<const T>> weights;
   States<const T> initial;
-  Sequence<Written> output;  // no data in backward
-  Written* reserve;          // null in inference
+  Sequence<Written> output;          // no data in backward
+  Written* reserve;                  // null in inference
+  bool multiplies_bfloat16 = false;  // the matrices are in that dtype, or may be rounded to it
 };
 
 template <class T>

@@ -58,8 +58,16 @@ class Operands {
       pass[slot.role] = slot.columns ? read_matrix(given.weights[i], pass.form(slot.role))
                                      : read(given.weights[i]);
     }
-    return {call_.model, schedule, read_sequence(given.input), std::move(weights), read_initial(),
-            output,      reserve};
+    const bool in_bfloat16 =
+        call_.dtype == aoti_torch_dtype_bfloat16() || given.algorithm == kUnderAutocast;
+    return {call_.model,
+            schedule,
+            read_sequence(given.input),
+            std::move(weights),
+            read_initial(),
+            output,
+            reserve,
+            in_bfloat16};
   }
 
   States<const T> read_initial() {

@@ -21,7 +21,14 @@ constexpr double kPackedBytesPerCycle = 8;
 constexpr double kGainAcrossRows = 4;
 
 double weight_element_bytes(const Workload& work) {
-  return work.packed_bytes ? work.packed_bytes : work.element_bytes;
+  return work.packed_bytes ? work.packed_bytes : work.on_tiles ? 2 : work.element_bytes;
+}
+
+double multiplied_weight_bytes_per_cycle(const Workload& work) {
+  if (work.on_tiles) return 4.0 * work.vector_bytes;
+  // Packed weights of 16 bits multiply at the rate of float32, and those of 8 bits at twice that.
+  const bool small = work.packed_bytes == 1 || work.packed_bytes == 2;
+  return (small ? 1.0 : 2.0) * work.vector_bytes;
 }
 
 bool is_narrow(const Workload& work) {
@@ -48,9 +55,7 @@ double estimated_cycles(const Workload& work, const Split& split) {
   const double steps = work.schedule.steps(), batch = work.schedule.running(0);
   const double tokens = work.schedule.tokens() / batch * ceil_div(batch, split.groups) /
                         (is_narrow(work) ? kGainAcrossRows : 1);
-  // Packed weights of 16 bits multiply at the rate of float32, and those of 8 bits at twice that.
-  const bool small = work.packed_bytes == 1 || work.packed_bytes == 2;
-  const double multiplied_bytes_per_cycle = (small ? 1.0 : 2.0) * work.vector_bytes;
+  const double multiplied_bytes_per_cycle = multiplied_weight_bytes_per_cycle(work);
   const double weight_bytes = share.input_bytes + share.recurrent_bytes;
 
   const bool cached = share.recurrent_bytes <= 0.8 * work.cache_bytes;

@@ -36,6 +36,7 @@ struct Workload {
   bool backward;
   int64_t packed_bytes = 0;   // of each weight of a frozen layer
   bool after_idling = false;  // the other threads would have to be woken
+  bool on_tiles = false;      // the products take AMX
 };
 
 // A few hidden units would leave most of a vector empty, so its lanes hold sequences instead. The
@@ -44,6 +45,12 @@ inline bool runs_across_rows(const Model& model, const Schedule& schedule) {
   constexpr int64_t kMostUnits = 4, kLeastRowsPerUnit = 8;
   return model.hidden_size <= kMostUnits && !model.proj_size && !model.skip_input &&
          schedule.tokens() >= kLeastRowsPerUnit * model.hidden_size * schedule.steps();
+}
+
+// Smaller products would leave most of each tile empty, or not repay packing.
+inline bool fills_tiles(const Model& model, const Schedule& schedule) {
+  constexpr int64_t kLeastUnits = 32, kLeastTokens = 5;
+  return model.hidden_size >= kLeastUnits && schedule.tokens() >= kLeastTokens;
 }
 
 Split cheapest_split(const Workload& work, int64_t threads);

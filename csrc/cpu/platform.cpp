@@ -9,6 +9,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 #endif
 
@@ -139,6 +140,22 @@ Features processor_features() {
   features.dot_product = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #endif
   return features;
+}
+
+bool can_use_tiles() {
+#if RNN_HAS_AMX
+  static const bool usable = [] {
+    constexpr unsigned kBFloat16AndTiles = 1u << 22 | 1u << 24;
+    constexpr int kRequestPermission = 0x1023, kTileData = 18;
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+           (edx & kBFloat16AndTiles) == kBFloat16AndTiles &&
+           syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  }();
+  return usable;
+#else
+  return false;
+#endif
 }
 
 #ifdef _WIN32

@@ -18,6 +18,16 @@ struct Features {
 };
 Features processor_features();
 
+// AMX has run only on Linux, and older toolchains cannot assemble it.
+#if defined(__x86_64__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define RNN_HAS_AMX 1
+#else
+#define RNN_HAS_AMX 0
+#endif
+
+// Whether AMX multiplies bfloat16 here. The first call asks the operating system for its registers.
+bool can_use_tiles();
+
 inline constexpr size_t kHugePage = size_t{2} << 20;
 
 // Null on failure.

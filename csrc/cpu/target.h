@@ -17,6 +17,7 @@ struct Target {
   CellKernels<double> (*double_kernels)(CellKind, bool across_rows);
   const scan::Interpreters* interpreters;
   const FrozenKernels* frozen;
+  CellKernels<float> (*on_tiles)(CellKind) = nullptr;  // for bfloat16, if can_use_tiles()
 
   template <class T>
   CellKernels<T> kernels(CellKind cell, bool across_rows) const {
@@ -30,6 +31,7 @@ struct Target {
 
 extern const Target kPortable, kDotProduct, kAvx2, kAvx512, kAvx512Vnni;
 extern const FrozenKernels kAvx2Frozen;
+CellKernels<float> tile_kernels(CellKind cell);
 
 // Those this processor runs, fastest first.
 const std::vector<const Target*>& supported_targets();

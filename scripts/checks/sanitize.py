@@ -20,6 +20,7 @@ TESTS = [
     "tests/frozen/test_freeze.py::test_malformed_packed_weights_never_crash",
     "tests/layers/test_parity.py::test_results_and_gradients_in_float32",
     "tests/engine/test_accuracy.py::test_half_precision_accumulates_in_float32",
+    "tests/engine/test_bfloat16.py",
 ]
 
 

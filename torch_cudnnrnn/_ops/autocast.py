@@ -8,7 +8,9 @@ from torch import Tensor
 from .._core.arguments import Call
 from .._core.back_ends import back_end
 from .._core.call import differentiable, map_differentiable, replace
-from .._core.private import autocast_is_on
+from .._core.private import autocast_is_on, is_tracing
+
+_MAY_ROUND_MATRICES = "bfloat16_autocast"  # It is kUnderAutocast in csrc/call.h.
 
 
 def is_cast(tensor: Tensor) -> bool:
@@ -35,4 +37,8 @@ def with_autocast(
         if torch.is_grad_enabled() and call.input.dtype == working != dtype:
             # Torch keeps only its casts of these, so programs may write to them later.
             call = replace(call, input=call.input.clone(), states=[s.clone() for s in call.states])
+        # A stored program may be moved to a GPU, which has no such algorithm.
+        is_stored = torch.compiler.is_exporting() or is_tracing()
+        if dtype == torch.bfloat16 != working and not is_stored:
+            call = replace(call, algorithm=_MAY_ROUND_MATRICES)
     return [result.to(dtype) for result in run(cast(call, working))]

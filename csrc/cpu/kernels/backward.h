@@ -10,7 +10,7 @@
 
 namespace cudnnrnn::cpu::RNN_TARGET {
 
-template <class T, class Cell>
+template <class T, class Cell, class Product = Linear<T>, class OfMatrix = MatrixGradient<T>>
 class BackwardLoop {
  public:
   using PassType = BackwardPass<T>;
@@ -40,11 +40,13 @@ class BackwardLoop {
         rebuilt_h_(team, own, Cell::kHasMemory && !model_.proj_size ? block_tokens_ : 0,
                    model_.hidden_size),
         grad_unprojected_(own, own, if_projected(worker.plan.chunk_slots), units_.size()),
-        input_gradient_(own, Cell::kGates, model_.hidden_size, units_,
-                        has_input_matrix_ ? input_size_ : 0, block_tokens_),
-        recurrent_gradient_(own, Cell::kGates, model_.hidden_size, units_, model_.state_size(),
+        input_gradient_(
+            own, {Cell::kGates, model_.hidden_size, units_, has_input_matrix_ ? input_size_ : 0},
+            block_tokens_),
+        recurrent_gradient_(own, {Cell::kGates, model_.hidden_size, units_, model_.state_size()},
                             block_tokens_),
-        projection_gradient_(own, 1, 0, outputs_, if_projected(model_.hidden_size), block_tokens_),
+        projection_gradient_(own, {1, 0, outputs_, if_projected(model_.hidden_size)},
+                             block_tokens_),
         source_rows_(own.take<const T*>(block_tokens_)),
         result_rows_(own.take<T*>(block_tokens_)) {}
 
@@ -75,7 +77,7 @@ class BackwardLoop {
 
   void prepare(const PassType& pass) {
     using enum WeightRole;
-    const auto set_transposed = [&](Linear<T>& linear, WeightRole role) {
+    const auto set_transposed = [&](Product& linear, WeightRole role) {
       linear.set_weights(pass.weights[role], pass.weights.form(role).flipped());
     };
     if (has_input_matrix_ && pass.grad_input.data) set_transposed(input_weights_, kInput);
@@ -253,10 +255,10 @@ class BackwardLoop {
   const int64_t block_tokens_, input_size_;
   const bool has_input_matrix_;
   const Range units_, outputs_, inputs_;  // this thread's columns of the gates, of h and of x
-  Linear<T> input_weights_, recurrent_weights_, projection_weights_;
+  Product input_weights_, recurrent_weights_, projection_weights_;
   RowBuffer<T> grad_from_input_, grad_from_state_, grad_projected_, unprojected_, rebuilt_h_,
       grad_unprojected_;
-  WeightGradient<T> input_gradient_, recurrent_gradient_, projection_gradient_;
+  WeightGradient<T, OfMatrix> input_gradient_, recurrent_gradient_, projection_gradient_;
   const T** source_rows_;
   T** result_rows_;
 };

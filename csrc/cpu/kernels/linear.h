@@ -17,17 +17,19 @@ inline WeightAccess choose_access(int64_t total_rows, int64_t rows_at_once) {
   return total_rows <= rows_at_once ? WeightAccess::kPanelByPanel : WeightAccess::kPacked;
 }
 
-template <class T>
-class Linear {
- public:
-  // Result rows hold the units of the first gate, then of the second, and so on, and nothing more.
+// Result rows hold the units of the first gate, then of the second, and so on, and nothing more.
+struct GateAfterGate {
   static constexpr bool kWritesPadding = false;
   static int64_t result_width(int gates, int64_t units) { return gates * units; }
   static int64_t adjacent_units(int64_t units) { return units; }  // of one gate, in a result
   static RNN_INLINE int64_t column(int, int64_t units, int gate, int64_t unit) {
     return gate * units + unit;
   }
+};
 
+template <class T>
+class Linear : public GateAfterGate {
+ public:
   // It will be applied to `total_rows` in all.
   Linear(Carver& memory, int gates, Range units, int64_t depth, int64_t total_rows,
          int64_t usual_rows)

@@ -22,6 +22,7 @@
 #include <arm_neon.h>
 #endif
 
+#include "../platform.h"
 #include "../scan/nest.h"
 #include "../target.h"
 
