@@ -14,7 +14,7 @@ class Crew {
       : work_(work),
         plan_(make_plan(work, threads)),
         kernel_(kernel),
-        barriers_(split().teams() + 1) {
+        barriers_(split().threads() > 1 ? split().teams() + 1 : 0) {
     // Layers above the first all have one shape.
     for (int64_t layer = 0; layer < std::min<int64_t>(work.model.layers, 2); ++layer) {
       Carver own, team;
@@ -54,7 +54,7 @@ class Crew {
     }
   }
 
-  void meet_all() { barriers_.back().wait(threads()); }
+  void meet_all() { barrier(split().teams()).wait(threads()); }
 
   // This thread's part of work that needs no order.
   Range part(int64_t thread, int64_t total) const { return EvenSplit(total, threads())[thread]; }
@@ -63,14 +63,17 @@ class Crew {
   Worker worker(int64_t thread, int64_t layer) {
     const int64_t team = thread / split().team;
     return {
-        work_.model,           work_.schedule,  plan_, layer, plan_.groups[team % split().groups],
-        thread % split().team, &barriers_[team]};
+        work_.model,           work_.schedule, plan_, layer, plan_.groups[team % split().groups],
+        thread % split().team, &barrier(team)};
   }
+
+  Barrier& barrier(int64_t index) { return barriers_.empty() ? unused_ : barriers_[index]; }
 
   Workload work_;
   Plan plan_;
   Kernel<PassType> kernel_;
-  std::vector<Barrier> barriers_;
+  std::vector<Barrier> barriers_;  // none for one thread, since aligned memory is slow to get
+  Barrier unused_;
   size_t own_bytes_ = 0, team_bytes_ = 0;
   Scratch scratch_;
   char *own_ = nullptr, *team_ = nullptr;

@@ -132,7 +132,19 @@ Choice<T> choose_kernels(const Stack<T, Written>& stack) {
                     fills_tiles(model, stack.schedule) && can_use_tiles();
     if (work.on_tiles) return {work, target.on_tiles(model.cell)};
   }
-  return {work, target.kernels<T>(model.cell, runs_across_rows(model, stack.schedule))};
+  work.across_rows = runs_across_rows(model, stack.schedule);
+  return {work, target.kernels<T>(model.cell, work.across_rows)};
+}
+
+// The kernels that run across rows take plain floats, and add each product up in one run.
+bool frozen_runs_across_rows(const Stack<float, float>& stack) {
+  const auto is_in_floats = [](const PassWeights<const float>& pass) {
+    return pass.form(WeightRole::kInput).packed->unpack &&
+           pass.form(WeightRole::kRecurrent).packed->unpack;
+  };
+  return runs_across_rows(stack.model, stack.schedule) &&
+         stack.model.input_size <= frozen::kLongestFloatRun &&
+         std::ranges::all_of(stack.weights, is_in_floats);
 }
 
 template <class T>
@@ -235,8 +247,14 @@ void forward_frozen(const Stack<float, float>& stack, const States<float>& final
                       private_cache_bytes(),
                       false,
                       stack.weights[0].form(WeightRole::kRecurrent).packed->element_bytes,
-                      spell.is_young()};
-  run_forward(stack, final, work, kernels.loop_for(stack.model.cell), pool);
+                      spell.is_young(),
+                      false,
+                      frozen_runs_across_rows(stack)};
+  const CellKind cell = stack.model.cell;
+  run_forward(stack, final, work,
+              work.across_rows ? current_target().kernels<float>(cell, true).forward
+                               : kernels.loop_for(cell),
+              pool);
 }
 
 template <class T>

@@ -31,10 +31,6 @@ double multiplied_weight_bytes_per_cycle(const Workload& work) {
   return (small ? 1.0 : 2.0) * work.vector_bytes;
 }
 
-bool is_narrow(const Workload& work) {
-  return !work.packed_bytes && runs_across_rows(work.model, work.schedule);
-}
-
 // The weights that one member of a team reads.
 struct WeightShare {
   WeightShare(const Workload& work, int64_t team) {
@@ -54,7 +50,7 @@ double estimated_cycles(const Workload& work, const Split& split) {
   const WeightShare share(work, split.team);
   const double steps = work.schedule.steps(), batch = work.schedule.running(0);
   const double tokens = work.schedule.tokens() / batch * ceil_div(batch, split.groups) /
-                        (is_narrow(work) ? kGainAcrossRows : 1);
+                        (work.across_rows ? kGainAcrossRows : 1);
   const double multiplied_bytes_per_cycle = multiplied_weight_bytes_per_cycle(work);
   const double weight_bytes = share.input_bytes + share.recurrent_bytes;
 
@@ -99,7 +95,7 @@ Split forced_split(const Workload& work, int64_t threads) {
 // Small blocks keep the gates in cache. Weights that do not fit there are fetched anew for every
 // block, which calls for large ones.
 int64_t preferred_block_tokens(const Workload& work, int64_t team) {
-  if (is_narrow(work)) return 256;
+  if (work.across_rows) return 256;
   const WeightShare share(work, team);
   const bool cached = share.input_bytes + share.recurrent_bytes <= 0.6 * work.cache_bytes;
   if (work.backward) return cached ? 128 : 256;
@@ -111,6 +107,7 @@ int64_t preferred_block_tokens(const Workload& work, int64_t team) {
 Split cheapest_split(const Workload& work, int64_t threads) {
   Split best;
   double best_cycles = estimated_cycles(work, best);
+  if (best_cycles <= kLaunchCycles) return best;
   for (int64_t directions = std::min(work.model.directions, threads); directions; --directions) {
     const int64_t available = threads / directions;
     for (int64_t team = 1; team <= std::min(available, largest_team(work)); ++team) {
@@ -126,6 +123,7 @@ Plan make_plan(const Workload& work, int64_t threads) {
   const Schedule& schedule = work.schedule;
   const bool forced = forced_team > 0;
   Plan plan;
+  plan.sums_in_order = work.packed_bytes;
   plan.split = forced ? forced_split(work, threads) : cheapest_split(work, usable_threads(threads));
   plan.groups = schedule.balanced_groups(plan.split.groups);
 

@@ -25,6 +25,7 @@ struct Plan {
   int64_t group_tokens;       // in the largest group
   int64_t chunk_slots;        // a group takes this many slots through time at once
   int64_t block_tokens;       // products that need no recurrence cover this many tokens at once
+  bool sums_in_order;         // of the depth, as a frozen layer's must whatever its kernel
 };
 
 struct Workload {
@@ -37,6 +38,7 @@ struct Workload {
   int64_t packed_bytes = 0;   // of each weight of a frozen layer
   bool after_idling = false;  // the other threads would have to be woken
   bool on_tiles = false;      // the products take AMX
+  bool across_rows = false;   // see runs_across_rows
 };
 
 // A few hidden units would leave most of a vector empty, so its lanes hold sequences instead. The

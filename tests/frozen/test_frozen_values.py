@@ -1,5 +1,6 @@
 """What the frozen kernels compute, on every instruction set."""
 
+import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -63,6 +64,21 @@ def test_no_bit_depends_on_the_batch_in_the_smallest_tiles(isa, precision):
     whole = frozen(x)[0]
     for batch in range(1, 14):
         assert torch.equal(frozen(x[:, :batch])[0], whole[:, :batch])
+
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("width", "hidden"), [(1, 1), (40, 3), (512, 4), (513, 2), (601, 70)])
+def test_no_bit_changes_where_many_sequences_take_other_kernels(
+    isa, cell, precision, width, hidden
+):
+    for steps, lengths in (1, None), (3, (3, 1, 2, 0, 3) * 12):
+        case = Case(cell, steps, 60, width, hidden)
+        frozen, (x, *states) = frozen_and_inputs(case, precision)
+        whole = dataclasses.replace(case, lengths=lengths).call(frozen, x, *states)
+        few = dataclasses.replace(case, lengths=lengths and lengths[-5:])
+        alone = few.call(frozen, *(tensor[:, -5:] for tensor in (x, *states)))
+        assert_same([result[:, -5:] for result in whole], alone, 0)
 
 
 def linear_by_int8(weight, x):

@@ -36,6 +36,9 @@ struct Product {
 
 constexpr int64_t scratch_bytes(int64_t depth) { return round_up(depth, 32) + 32; }
 
+// Longer running sums of floats lose accuracy, and leave the cache.
+inline constexpr int64_t kLongestFloatRun = 512;
+
 struct WeightFormat {
   const char* name;
   int64_t element_bytes;
@@ -44,6 +47,12 @@ struct WeightFormat {
   // Into zeros. Returns false if a weight is too large for the format.
   bool (*pack)(const StripSource& source, std::byte* strip);
   void (*multiply)(const Product& product);
+  // Null unless the format's arithmetic is float32's on its weights. It writes the biases of some
+  // of the product's bands, and then their weights for each input in turn.
+  void (*widen)(const Product& product, Range bands, float* biases, float* panel) = nullptr;
+  // Null likewise. It writes the first rows of a strip as a plain matrix, and their biases.
+  void (*unpack)(const std::byte* strip, int64_t rows, int64_t depth, float* biases,
+                 float* matrix) = nullptr;
 };
 
 // Stored data names a format by its place here.

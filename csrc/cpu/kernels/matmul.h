@@ -131,9 +131,11 @@ inline constexpr auto kTiles =
     make_tile_table<T>(std::make_index_sequence<kMostTileRows * kMostTileVectors>{});
 
 // Multiplies by one panel, which holds `columns` of B. The packed panels end at `packed_end`.
+// Given `longest_sum`, the order of the sums depends on the depth alone.
 template <class T>
 RNN_INLINE void multiply_panel(const LeftRows<T>& left, const T* panel, const T* packed_end,
-                               int64_t depth, Range columns, const ResultRows<T>& result) {
+                               int64_t depth, Range columns, const ResultRows<T>& result,
+                               int64_t longest_sum = 0) {
   alignas(kCacheLine) static constexpr T kZeros[kMostTileVectors * kLanes<T>] = {};
   // Every tile reads the same stretch of the panel before any moves on, so that it stays close.
   constexpr int64_t kStretchVectors = (48 << 10) / RNN_VECTOR_BYTES;
@@ -142,8 +144,8 @@ RNN_INLINE void multiply_panel(const LeftRows<T>& left, const T* panel, const T*
   const int vectors = static_cast<int>(ceil_div(columns.size(), kLanes<T>));
   const TileFunction<T>* functions = &kTiles<T>[(vectors - 1) * kMostTileRows];
   const EvenSplit tiles = EvenSplit::at_most(left.count, tile_rows(vectors));
-  const EvenSplit stretches =
-      EvenSplit::at_most(depth, tiles.parts() > 1 ? kStretchVectors / vectors : kLongestStretch);
+  if (!longest_sum) longest_sum = tiles.parts() > 1 ? kStretchVectors / vectors : kLongestStretch;
+  const EvenSplit stretches = EvenSplit::at_most(depth, longest_sum);
   const T* first_addend = result.bias ? result.bias + columns.begin : kZeros;
 
   for (int64_t s = 0; s < stretches.parts(); ++s) {

@@ -9,18 +9,21 @@ namespace cudnnrnn::cpu::RNN_TARGET {
 template <class T>
 class NarrowLinear {
  public:
-  NarrowLinear(Carver& memory, int64_t height, int64_t width, bool takes_rows, bool backward)
-      : height_(height),
+  NarrowLinear(Carver& memory, const Model& model, int64_t width, bool takes_rows, bool backward)
+      : units_(model.hidden_size),
+        height_(model.gate_rows()),
         width_(width),
         plane_columns_(takes_rows ? 0 : width),
-        matrix_(memory.take<T>(height * width)),
+        matrix_(memory.take<T>(height_ * width)),
+        unpacked_bias_(memory.take<T>(height_)),
         lane_sums_(memory.take<T>(backward * lane_sums_size())),
-        row_sums_(memory.take<T>(backward * takes_rows * height * width)),
-        step_sums_(memory.take<T>(backward * takes_rows * height * width)) {}
+        row_sums_(memory.take<T>(backward * takes_rows * height_ * width)),
+        step_sums_(memory.take<T>(backward * takes_rows * height_ * width)) {}
 
   bool takes_rows() const { return !plane_columns_; }
 
   void set_weights(const T* matrix, MatrixForm form, const T* bias) {
+    if (form.packed) return unpack(reinterpret_cast<const std::byte*>(matrix), *form.packed);
     bias_ = bias;
     as_stored(matrix, form.element, [&](const auto* stored) {
       for (int64_t r = 0; r < height_; ++r) {
@@ -41,9 +44,7 @@ class NarrowLinear {
       int64_t offsets[kLanes<T>];
       for (int i = 0; i < kLanes<T>; ++i)
         offsets[i] = inputs[std::min(first + i, lanes - 1)] - inputs.base;
-      // Each row is too short for the processor to see where the next ones lie.
-      for (int64_t i = first + kLanes<T>; i < std::min(first + 2 * kLanes<T>, lanes); ++i)
-        prefetch_row(inputs[i], width_);
+      inputs.prefetch_after(first, lanes, width_);
       for (int64_t r = 0; r < height_; ++r) {
         store(results[r] + first,
               dot_products(inputs.base, offsets, row(r), width_) + (bias_ ? bias_[r] : 0));
@@ -106,6 +107,16 @@ class NarrowLinear {
  private:
   T* row(int64_t r) const { return matrix_ + r * width_; }
 
+  // Each gate of a frozen matrix lies in one strip.
+  void unpack(const std::byte* strips, const frozen::WeightFormat& format) {
+    bias_ = unpacked_bias_;
+    if constexpr (std::is_same_v<T, float>) {
+      for (int64_t r = 0; r < height_; r += units_, strips += format.strip_bytes(width_)) {
+        format.unpack(strips, units_, width_, unpacked_bias_ + r, row(r));
+      }
+    }
+  }
+
   // A vector of partial sums for each weight that meets a plane. The bias is a last column.
   int64_t lane_sums_size() const { return height_ * (plane_columns_ + 1) * kLanes<T>; }
   T* lane_sums(int64_t r, int64_t k) const {
@@ -152,8 +163,8 @@ class NarrowLinear {
     }
   }
 
-  int64_t height_, width_, plane_columns_;
-  T *matrix_, *lane_sums_, *row_sums_, *step_sums_;
+  int64_t units_, height_, width_, plane_columns_;
+  T *matrix_, *unpacked_bias_, *lane_sums_, *row_sums_, *step_sums_;
   const T* bias_ = nullptr;
 };
 

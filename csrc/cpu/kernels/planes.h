@@ -20,6 +20,15 @@ struct SpacedRows {
   T* operator[](int64_t i) const { return base + (indices ? indices[i] : i) * stride; }
   bool is_one_column() const { return !indices && stride == 1; }
 
+  // Fetches the vector of rows after the one at `first`. Each is too short for the processor to see
+  // where the next ones lie.
+  RNN_INLINE void prefetch_after(int64_t first, int64_t end, int64_t width) const {
+    constexpr int kRows = kLanes<std::remove_const_t<T>>;
+    for (int64_t i = first + kRows; i < std::min(first + 2 * kRows, end); ++i) {
+      prefetch_row((*this)[i], width);
+    }
+  }
+
   T* base;
   int64_t stride;
   const int64_t* indices;
@@ -44,6 +53,7 @@ class Planes {
     }
     int64_t i = lanes.begin;
     for (; count >= kLeastToTranspose && i + kLanes<T> <= lanes.end; i += kLanes<T>) {
+      if (count >= kLanes<T>) rows.prefetch_after(i, lanes.end, count);
       for_each_vector<T>(count, [&](int64_t first, auto extent) RNN_INLINE_LAMBDA {
         Vec<T> square[kLanes<T>];
         RNN_UNROLL

@@ -37,7 +37,7 @@ struct FloatFormat {
   static constexpr int64_t kElementBytes = sizeof(Stored), kMostDepth = INT64_MAX;
   static constexpr int64_t kHeaderBytes = kStripRows * sizeof(float);
   static constexpr int64_t kStepBytes = kStripRows * sizeof(Stored);
-  static constexpr int64_t kLongestRun = 512;  // longer sums lose accuracy, and leave the cache
+  static constexpr int64_t kLongestRun = frozen::kLongestFloatRun;
   static constexpr int kSpareRegisters = std::is_same_v<Stored, BFloat16>, kMostVectors = 8;
 
   static int64_t steps(int64_t depth) { return depth; }
@@ -51,6 +51,32 @@ struct FloatFormat {
       }
     }
     return true;
+  }
+
+  static void unpack(const std::byte* strip, int64_t rows, int64_t depth, float* biases,
+                     float* matrix) {
+    std::memcpy(biases, strip, rows * sizeof(float));
+    const Stored* weights = reinterpret_cast<const Stored*>(strip + kHeaderBytes);
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t k = 0; k < depth; ++k) {
+        matrix[row * depth + k] = load(weights + k * kStripRows + row, Part{1})[0];
+      }
+    }
+  }
+
+  static void widen(const frozen::Product& product, Range bands, float* biases, float* panel) {
+    const int64_t depth = product.depth, width = bands.size() * kBandRows;
+    for (int64_t band = bands.begin; band < bands.end; ++band) {
+      const Panel source(product, strip_bytes<FloatFormat>(depth), {band, band + 1});
+      for (int v = 0; v < kBandVectors; ++v) {
+        const VectorRows rows = source[v];
+        const int64_t column = (band - bands.begin) * kBandRows + v * kLanes<float>;
+        store(biases + column, rows.read<float>(0));
+        for (int64_t k = 0; k < depth; ++k) {
+          store(panel + k * width + column, weights(rows, kHeaderBytes + k * kStepBytes));
+        }
+      }
+    }
   }
 
   static const void* operand(const float* input, int64_t, std::byte*) { return input; }

@@ -4,6 +4,7 @@
 #include "../../kernels/table.h"
 #include "floats.h"
 #include "int8.h"
+#include "widened.h"
 
 namespace cudnnrnn::cpu::RNN_TARGET {
 
@@ -28,8 +29,10 @@ class PackedLinear {
     return (unit - lane) * gates + gate * kBandRows + lane;
   }
 
-  PackedLinear(Carver& memory, int gates, Range units, int64_t depth, int64_t, int64_t most_rows)
-      : first_strip_(units.begin / kStripRows * gates) {
+  PackedLinear(Carver& memory, int gates, Range units, int64_t depth, int64_t total_rows,
+               int64_t most_rows)
+      : first_strip_(units.begin / kStripRows * gates),
+        widened_(memory, result_width(gates, units.size()), depth, total_rows, most_rows) {
     product_.gates = gates;
     product_.strip_count = gates * ceil_div(units.size(), kStripRows);
     product_.band_count = gates * ceil_div(units.size(), kBandRows);
@@ -42,10 +45,12 @@ class PackedLinear {
     format_ = form.packed;
     product_.strips = reinterpret_cast<const std::byte*>(matrix) +
                       first_strip_ * format_->strip_bytes(product_.depth);
+    is_widened_ = widened_.take(*format_, product_);
   }
 
   void apply(const float* const* inputs, int64_t count, float* const* results) {
     if (!product_.strip_count) return;
+    if (is_widened_) return widened_.apply(inputs, count, results);
     product_.inputs = inputs, product_.rows = count, product_.results = results;
     format_->multiply(product_);
     product_.backwards = !product_.backwards;
@@ -53,6 +58,8 @@ class PackedLinear {
 
  private:
   int64_t first_strip_;
+  WidenedStrips widened_;
+  bool is_widened_ = false;
   const frozen::WeightFormat* format_ = nullptr;
   frozen::Product product_{};
 };

@@ -143,8 +143,12 @@ class Tiles {
 
 template <class Format>
 constexpr frozen::WeightFormat record_of(const char* name) {
-  return {name,         Format::kElementBytes,  Format::kMostDepth, strip_bytes<Format>,
-          Format::pack, Tiles<Format>::multiply};
+  frozen::WeightFormat record{
+      name,         Format::kElementBytes,  Format::kMostDepth, strip_bytes<Format>,
+      Format::pack, Tiles<Format>::multiply};
+  if constexpr (requires { Format::widen; })
+    record.widen = Format::widen, record.unpack = Format::unpack;
+  return record;
 }
 
 }  // namespace cudnnrnn::cpu::RNN_TARGET
