@@ -190,6 +190,11 @@ std::vector<uint8_t> read_resets(const Tensor& resets, Sizes input_sizes, Device
   return flags;
 }
 
+Tensor first_of(const std::vector<Tensor>& tensors) {
+  RNN_CHECK(!tensors.empty(), "tensors: expected the input first, got an empty list");
+  return tensors[0];
+}
+
 }  // namespace
 
 CellKind cell_named(const std::string& name) {
@@ -236,6 +241,35 @@ Arguments::Arguments(ArgumentReader& reader, OfCell) : input(reader.take<Tensor>
             describe_sizes(weights[1].sizes()));
   hidden_size = weights[1].size(1);
 }
+
+Arguments::Arguments(ArgumentReader& reader, OfLayer)
+    : Arguments(reader.take<std::vector<Tensor>>(), reader) {}
+
+Arguments::Arguments(std::vector<Tensor> tensors, ArgumentReader& reader)
+    : input(first_of(tensors)) {
+  const auto index = reader.take<uint64_t>();
+  hidden_size = reader.take<int64_t>(), num_layers = reader.take<int64_t>();
+  bidirectional = reader.take<bool>(), bias = reader.take<bool>();
+  proj_size = reader.take<int64_t>();
+  RNN_CHECK(index < std::size(kCells), "cell: expected a place in the table, got ", index);
+  cell = kCells[index].name;
+  // Wrong sizes only make a wrong division here, which validation then refuses.
+  const uint64_t weight_count =
+      static_cast<uint64_t>(num_layers) * (1 + bidirectional) * (2 + 2 * bias + (proj_size > 0));
+  const auto first_weight = tensors.end() - std::min<uint64_t>(weight_count, tensors.size() - 1);
+  states.assign(std::move_iterator(tensors.begin() + 1), std::move_iterator(first_weight));
+  tensors.erase(tensors.begin(), first_weight);
+  weights = std::move(tensors);
+}
+
+BackwardArguments::BackwardArguments(ArgumentReader& reader, Arguments::OfLayer)
+    : reserve_space(reader.take<Tensor>()),
+      grad_output(reader.take<std::optional<Tensor>>()),
+      grad_h(reader.take<std::optional<Tensor>>()),
+      grad_c(reader.take<std::optional<Tensor>>()),
+      wants_input(reader.take<bool>()),
+      wants_states(reader.take<bool>()),
+      wants_weights(reader.take<bool>()) {}
 
 BackwardArguments::BackwardArguments(ArgumentReader& reader, Arguments::OfCell)
     : reserve_space(reader.take<Tensor>()),

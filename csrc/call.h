@@ -20,6 +20,9 @@ struct Arguments {
   // Those of `cell_forward`, whose tensors have neither a dimension of steps nor one of layers.
   struct OfCell {};
   Arguments(ArgumentReader& reader, OfCell);
+  // Those of `layer_forward`, whose one list holds the input, any states and the weights.
+  struct OfLayer {};
+  Arguments(ArgumentReader& reader, OfLayer);
   // For a frozen layer, whose packed weights hold its options.
   explicit Arguments(Tensor input) : input(std::move(input)) {}
 
@@ -35,12 +38,16 @@ struct Arguments {
   bool clip_nan = false;
   std::string algorithm = "auto";
   bool is_cell = false;
+
+ private:
+  Arguments(std::vector<Tensor> tensors, ArgumentReader& reader);
 };
 
 // What follows them in a backward operator.
 struct BackwardArguments {
   explicit BackwardArguments(ArgumentReader& reader);
   BackwardArguments(ArgumentReader& reader, Arguments::OfCell);
+  BackwardArguments(ArgumentReader& reader, Arguments::OfLayer);
 
   std::optional<Tensor> output;
   Tensor reserve_space;

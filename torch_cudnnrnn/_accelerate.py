@@ -16,15 +16,17 @@ from torch import Tensor
 from ._core import patches, private
 from ._core.arguments import Call
 from ._core.call import layer_by_layer
+from ._core.cells import CELLS, PLACES
 from ._core.listening import is_listening, note
 from ._core.native import ops
 from ._frontend import route
 from ._ops.autograd import run_with_gradients
-from ._ops.step import run_step
+from ._ops.short_cell import run_step
+from ._ops.short_layer import run_short
 from ._ops.watchers import needs_gradient
 from ._reference.stand_by import TORCH_CELLS
 
-Results = Sequence[Tensor] | Tensor | None  # None leaves the call to torch.
+Results = tuple[Tensor, ...] | Tensor | None  # None leaves the call to torch.
 _rnn = ops.rnn.default
 
 
@@ -44,27 +46,17 @@ def _infer(call: Call) -> list[Tensor]:
         return _rnn(*call)  # type: ignore[no-any-return]
 
 
-def _layers(
-    cell: str,
-    input: Tensor,
-    batch_sizes: Tensor | None,
-    hx: Any,
-    weights: list[Tensor],
-    bias: bool,
-    layers: int,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-) -> list[Tensor] | None:
-    states = hx if cell == "lstm" else [hx]
-    tensors = (input, *states, *weights)
-    if not _is_for_the_engine(tensors):
-        return None
+def _by_operator(
+    cell: str, tensors: list[Tensor], batch_sizes: Tensor | None, *options: Any
+) -> Any:
+    bias, layers, dropout, train, bidirectional = options
+    first_weight = 1 + CELLS[cell].states
+    input, states, weights = tensors[0], tensors[1:first_weight], tensors[first_weight:]
     run = run_with_gradients if needs_gradient(tensors) else _infer
     width, hidden = states[0].shape[-1], states[-1].shape[-1]
-    options = (cell, hidden, layers, bidirectional, bias, 0 if width == hidden else width, False)
+    sizes = (hidden, layers, bidirectional, bias, 0 if width == hidden else width, False)
     call = Call(
-        input, states, weights, batch_sizes, None, None, *options, None, None, False, "auto"
+        input, states, weights, batch_sizes, None, None, cell, *sizes, None, None, False, "auto"
     )
     if not (dropout and train and layers > 1):
         return run(call)
@@ -72,11 +64,43 @@ def _layers(
     return layer_by_layer(call, run, lambda x: torch.dropout(x, dropout, True))
 
 
-def _padded(cell: str, input: Tensor, *arguments: Any) -> Results:
-    if not arguments[-1]:
-        return _layers(cell, input, None, *arguments[:-1])
-    results = _layers(cell, input.transpose(0, 1), None, *arguments[:-1])
-    return results and [results[0].transpose(0, 1), *results[1:]]
+def _packed(
+    cell: str, input: Tensor, batch_sizes: Tensor, hx: Any, weights: list[Tensor], *options: Any
+) -> Results:
+    tensors = [input, *hx, *weights] if cell == "lstm" else [input, hx, *weights]
+    if not _is_for_the_engine(tensors):
+        return None
+    return tuple(_by_operator(cell, tensors, batch_sizes, *options))
+
+
+def _padded(
+    cell: str,
+    input: Tensor,
+    hx: Any,
+    weights: list[Tensor],
+    bias: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> Results:
+    if cell == "lstm":
+        h, c = hx
+        tensors, states, width, hidden = [input, h, c, *weights], 2, h.shape[-1], c.shape[-1]
+    else:
+        tensors, states = [input, hx, *weights], 1
+        width = hidden = hx.shape[-1]
+    if not _is_for_the_engine(tensors):
+        return None
+    if batch_first:
+        tensors[0] = input.transpose(0, 1)
+    if dropout and train and layers > 1:
+        found = _by_operator(cell, tensors, None, bias, layers, dropout, train, bidirectional)
+    else:
+        form = (PLACES[cell], hidden, layers, bidirectional, bias, 0 if width == hidden else width)
+        found = run_short(tensors, states, form)
+    return (found[0].transpose(0, 1), *found[1:]) if batch_first else tuple(found)
 
 
 def _cell(
@@ -93,7 +117,7 @@ def _cell(
     if not _is_for_the_engine(tensors):
         return None
     states = run_step(cell, tensors)
-    return states if cell == "lstm" else states[0]
+    return tuple(states) if cell == "lstm" else states[0]
 
 
 def _kernel(op: Any, key: str, serve: Callable[..., Results]) -> Callable[..., Any]:
@@ -106,9 +130,7 @@ def _kernel(op: Any, key: str, serve: Callable[..., Results]) -> Callable[..., A
             # Torch will raise its own error, or accept what we do not.
             note(f"The engine refused the call, so torch's own kernels took over: {error}")
             results = None
-        if results is None:
-            return stock.call_boxed(keys, *arguments)
-        return results if isinstance(results, Tensor) else tuple(results)
+        return stock.call_boxed(keys, *arguments) if results is None else results
 
     return kernel
 
@@ -118,7 +140,9 @@ def _overrides() -> dict[Any, Callable[..., Results]]:
     for cell in TORCH_CELLS:
         layers = getattr(torch.ops.aten, cell)
         found[layers.input] = functools.partial(_padded, cell)
-        found[layers.data] = functools.partial(_layers, cell)
+        found[layers.data] = functools.partial(_packed, cell)
+    # Torch runs a plain RNN's cell in less time than it takes to enter a kernel of ours and return.
+    for cell in ("lstm", "gru"):
         found[getattr(torch.ops.aten, f"{cell}_cell").default] = functools.partial(_cell, cell)
     return found
 

@@ -18,7 +18,7 @@ from ._frontend.frozen import run_frozen_cell
 from ._frontend.inputs import state_list
 from ._frontend.prepacking import cell_of
 from ._frontend.weights import cell_weights
-from ._ops.step import run_step
+from ._ops.short_cell import run_step
 
 __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
 

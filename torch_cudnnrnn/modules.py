@@ -17,9 +17,9 @@ from ._frontend import fx, route
 from ._frontend.conversion import Twinned
 from ._frontend.conversion import new_converted as new_converted  # Pickles look for it here.
 from ._frontend.frames import LayerFrames, repeated, run_remembering
-from ._frontend.frozen import run_short_layer
 from ._frontend.layer import flatten_weights, run_layer
 from ._frontend.options import clip_bounds, one_of, plain_int, skips_input
+from ._frontend.short import run_short_frozen, run_short_trainable
 from ._frontend.variants import (
     Default,
     Variant,
@@ -166,10 +166,14 @@ class _Recurrent(Twinned, WeightsByName):
         )
         if is_listening():
             route.note_route(runner, reason)
-        if runner == route.FROZEN_SHORT:
-            if results := run_short_layer(self, input, hx):
+        if runner == route.ENGINE_SHORT:
+            if results := run_short_trainable(self, weights, input, hx):
                 return results
-            runner = route.FROZEN  # The call is malformed, and the general path says how.
+            runner = route.ENGINE  # The call is malformed, and the general path says how.
+        elif runner == route.FROZEN_SHORT:
+            if results := run_short_frozen(self, input, hx):
+                return results
+            runner = route.FROZEN
         elif runner == route.FX_NODE:
             arguments = input, hx, lengths, resets, return_states, mask
             settings = fx.settings_of(fx.tracer_for(self, arguments), self)

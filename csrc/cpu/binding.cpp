@@ -110,18 +110,20 @@ void backward_kernel(StableIValue* stack, uint64_t, uint64_t) {
   dispatch(call, stack, [&]<class T>(T) { return run_backward<T>(call, given, any_strides); });
 }
 
-void cell_forward(StableIValue* stack, uint64_t, uint64_t) {
+template <class Form>
+void short_forward(StableIValue* stack, uint64_t, uint64_t) {
   ArgumentReader reader(stack);
-  const Arguments arguments(reader, Arguments::OfCell{});
+  const Arguments arguments(reader, Form{});
   const bool training = reader.take<bool>();
   const Call call(arguments);
   dispatch(call, stack, [&]<class T>(T) { return run_forward<T>(call, training, std::nullopt); });
 }
 
-void cell_backward(StableIValue* stack, uint64_t, uint64_t) {
+template <class Form>
+void short_backward(StableIValue* stack, uint64_t, uint64_t) {
   ArgumentReader reader(stack);
-  const Arguments arguments(reader, Arguments::OfCell{});
-  const BackwardArguments given(reader, Arguments::OfCell{});
+  const Arguments arguments(reader, Form{});
+  const BackwardArguments given(reader, Form{});
   const Call call(arguments);
   call.check_backward(given);
   dispatch(call, stack, [&]<class T>(T) { return run_backward<T>(call, given, true); });
@@ -156,8 +158,9 @@ std::vector<int64_t> cpu_split(std::string cell, int64_t steps, int64_t batch, i
   checked_product("steps * batch", {steps, batch});
   const Model model = plain_model(cell, input_size, hidden_size, 0, 1, directions);
   const Schedule schedule(steps, batch, {}, {}, false);
-  const Split split =
-      cheapest_split({model, schedule, sizeof(float), 32, 1 << 20, backward}, threads);
+  Workload work{model, schedule, sizeof(float), 32, 1 << 20, backward};
+  work.across_rows = runs_across_rows(model, schedule);
+  const Split split = cheapest_split(work, threads);
   return {split.directions, split.groups, split.team};
 }
 
@@ -167,8 +170,10 @@ STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CPU, m) {
   m.impl("rnn", guarded<forward_kernel<false>>);
   m.impl("rnn_forward", guarded<forward_kernel<true>>);
   m.impl("rnn_backward", guarded<backward_kernel>);
-  m.impl("cell_forward", guarded<cell_forward>);
-  m.impl("cell_backward", guarded<cell_backward>);
+  m.impl("cell_forward", guarded<short_forward<Arguments::OfCell>>);
+  m.impl("cell_backward", guarded<short_backward<Arguments::OfCell>>);
+  m.impl("layer_forward", guarded<short_forward<Arguments::OfLayer>>);
+  m.impl("layer_backward", guarded<short_backward<Arguments::OfLayer>>);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CompositeExplicitAutograd, m) {

@@ -66,7 +66,7 @@ def _gain(label: str, run: Run, mode: str, threads: int, rounds: int) -> float:
             return run()
 
     with grad_mode(mode):
-        check_values(label, accelerated, run, 1e-3)
+        check_values(label, accelerated, run, 0.02 if "bfloat16" in label else 1e-3)
         return statistics.median(seconds(False) / seconds(True) for _ in range(rounds))
 
 
@@ -77,10 +77,9 @@ def report_accelerate(threads: int, rounds: int) -> None:
         for cell in ("LSTM", "GRU", "RNN_TANH")
         for steps in (1, 4)
     ]
-    unserved = dataclasses.replace(tiny[2], name=f"{tiny[2].name}, bfloat16", dtype="bfloat16")
+    half = dataclasses.replace(tiny[2], name=f"{tiny[2].name}, bfloat16", dtype="bfloat16")
     cases = {
-        w.name: functools.partial(w.runner, w.layer(nn))
-        for w in [*load_workloads(), *tiny, unserved]
+        w.name: functools.partial(w.runner, w.layer(nn)) for w in [*load_workloads(), *tiny, half]
     }
     for name, hidden in itertools.product(_CELLS, (8, 128)):
         cases[f"{name} loop, B=1 H={hidden}"] = functools.partial(_decoder, nn, name, 1, hidden)

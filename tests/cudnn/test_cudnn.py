@@ -121,8 +121,8 @@ def test_too_many_gates_are_cut_into_pieces(cudnn_device, case):
     assert_same(found, case.expected(cudnn_device))
 
 
-def test_the_driver_refuses_gates_past_32_bits(cudnn_device, monkeypatch):
-    call = operator_call(Case(hidden=1, layers=1, bidirectional=False), cudnn_device, monkeypatch)
+def test_the_driver_refuses_gates_past_32_bits(cudnn_device):
+    call = operator_call(Case(hidden=1, layers=1, bidirectional=False), cudnn_device)
     call = call._replace(input=call.input[:1, :1].expand(2**14, 2**15, -1)[..., :1], states=[])
     call = call._replace(weights=[call.weights[0][:, :1], *call.weights[1:]])
     assert oversized.is_too_large(call)

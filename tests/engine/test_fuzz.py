@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from operators import operator_call
 
 from torch_cudnnrnn._core.arguments import Call
-from torch_cudnnrnn._core.call import initial_states
+from torch_cudnnrnn._core.call import differentiable, initial_states
+from torch_cudnnrnn._core.cells import PLACES
 from torch_cudnnrnn._core.native import ops
 from torch_cudnnrnn._reference.gradients import reference_gradients
 from torch_cudnnrnn._reference.rnn import reference
@@ -105,8 +106,7 @@ def with_damage(data, arguments):
 
 
 def sound_call(case, device):
-    with pytest.MonkeyPatch.context() as patch:
-        call = operator_call(dataclasses.replace(case, dropout=0.0), device, patch)
+    call = operator_call(dataclasses.replace(case, dropout=0.0), device)
     return call._replace(
         input=call.input.detach(),
         states=[s.detach() for s in call.states],
@@ -167,6 +167,29 @@ def test_backward(device, case, plan, keep_forward, data):
     event("gradients compared")
     call, grads = call._replace(states=initial_states(call)), [given[n] for n in ("dy", "dh", "dc")]
     assert_same(found, reference_gradients(call, grads, wanted) if any(wanted) else [])
+
+
+@MANY
+@given(case=cases(small=True, dropout=False), data=st.data())
+def test_the_short_operators_of_a_layer(case, data):
+    plain = {"lengths": None, "packed": False, "reset_rate": 0.0, "skip": False, "clip": None}
+    call = sound_call(dataclasses.replace(case, **plain), "cpu")
+    sound = {"tensors": differentiable(call), "place": PLACES[call.cell]}
+    sound |= {name: getattr(call, name) for name in call._fields[7:12]}
+    output, h, *_, reserve, _ = ops.layer_forward.default(*sound.values(), True)
+    rest = {"reserve": reserve, "dy": output, "dh": h, "dc": None}
+    result_or_none(
+        ops.layer_backward.default, *with_damage(data, sound | rest).values(), True, True, True
+    )
+
+    tensors, place, *form = with_damage(data, sound).values()
+    if (
+        found := result_or_none(ops.layer_forward.default, tensors, place, *form, False)
+    ) is not None:
+        first_weight = len(tensors) - len(call.weights)
+        changes = dict(zip(call._fields[6:12], ([*PLACES][place], *form), strict=True))
+        changes |= {"states": tensors[1:first_weight], "weights": tensors[first_weight:]}
+        assert_same(found, reference(call._replace(input=tensors[0], **changes)))
 
 
 @MANY

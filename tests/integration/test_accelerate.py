@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cases import CELLS, Case, as_list, assert_same, cases, flat, make_cell
+from cases import CELLS, Case, as_list, assert_near_exact, assert_same, cases, flat, make_cell
 from hypothesis import given
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
@@ -58,11 +58,12 @@ def test_layers_and_cells_reach_the_engine(cell, mode, scripted):
     if scripted:
         layer, step = torch.jit.trace(layer, x), torch.jit.script(step)
     packed, plain = PackedSequence(x[0], torch.tensor([2, 1])), Case(cell).layer(nn)
-    for call in lambda: flat(layer(x)), lambda: as_list(step(x[0])), lambda: plain(packed)[0].data:
+    calls = [lambda: flat(layer(x)), lambda: plain(packed)[0].data, lambda: as_list(step(x[0]))]
+    for call, served in zip(calls, (1, 1, cell in ("lstm", "gru")), strict=True):
         with mode():
             expected = call()
             with cr.accelerate():
-                assert engine_calls(call) == 1
+                assert engine_calls(call) == served
                 assert_same(call(), expected)
             assert engine_calls(call) == 0
 
@@ -84,6 +85,17 @@ def test_the_switch_nests_and_holds_for_all_threads(capsys):
     assert [line.split()[1] for line in lines if line.startswith("accelerate")] == ["off", "on"]
     with pytest.raises(TypeError, match="enabled: expected a bool, got GRU"):
         cr.accelerate(nn.GRU(1, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("make", [nn.LSTM, nn.GRUCell])
+def test_small_calls_in_half_precision_are_rounded_once(dtype, make):
+    module, x = make(5, 6).to(dtype), (X if make is nn.LSTM else X[0]).to(dtype)
+    with cr.accelerate():
+        assert engine_calls(lambda: module(x)) == 1
+        found = module(x)
+    exact = module.double()(x.double())
+    assert_near_exact(found, dtype, exact, torch.finfo(dtype).eps / 4)
 
 
 def under_autocast(layer):
@@ -108,7 +120,7 @@ def with_weight(layer, value):
 
 
 UNUSUAL = {
-    "bfloat16": lambda layer: layer.bfloat16()(X.bfloat16()),
+    "large, in bfloat16": lambda layer: layer.bfloat16()(X.bfloat16().repeat(1, 4000, 1)),
     "complex": lambda layer: layer.to(torch.complex64)(X.to(torch.complex64)),
     "empty batch": lambda layer: layer(X[:, :0]),
     "no steps": lambda layer: layer(X[:0]),
@@ -191,7 +203,7 @@ def test_run_starts_a_script_or_a_module(tmp_path):
     ):
         assert (done.returncode, done.stdout) == (
             3,
-            "__main__ ['-m', '--help'] ForwardBackward\nTrue\n",
+            "__main__ ['-m', '--help'] ShortForwardBackward\nTrue\n",
         )
 
 

@@ -104,14 +104,14 @@ def test_lengths_as_a_list():
 @pytest.mark.parametrize(
     "case", [*SAMPLES.values(), Case(lengths=(4, 2, 1), packed=True, clip=(-0.3, math.inf))]
 )
-def test_opcheck(device, case, monkeypatch):
-    report = torch.library.opcheck(ops.rnn.default, tuple(operator_call(case, device, monkeypatch)))
+def test_opcheck(device, case):
+    report = torch.library.opcheck(ops.rnn.default, tuple(operator_call(case, device)))
     assert set(report.values()) == {"SUCCESS"}
 
 
 @each_sample
-def test_fake_kernels_on_fake_cuda_tensors(case, monkeypatch):
-    real = operator_call(case, "cpu", monkeypatch)
+def test_fake_kernels_on_fake_cuda_tensors(case):
+    real = operator_call(case, "cpu")
     shapes = [result.shape for result in ops.rnn.default(*real)]
     with FakeTensorMode():
 

@@ -22,6 +22,8 @@ hidden = [
     (torch._C, "_are_functorch_transforms_active"),
     (torch._C, "_is_any_autocast_enabled"),
     (torch._C, "_len_torch_dispatch_stack"),
+    (torch._C, "_is_tracing"),
+    (torch._C, "_dispatch_call_boxed"),
     (torch._C, "_SetExcludeDispatchKeyGuard"),
     (torch._C._autograd, "_get_current_graph_task_keep_graph"),
     (torch._C._functorch, "is_legacy_batchedtensor"),
@@ -77,6 +79,18 @@ with pytest.warns(UserWarning, match="this torch lacks torch._C._ForceDispatchKe
 assert (state.tolist(), ys.tolist()) == ([2], [[0], [1], [0]])
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_quick_call_is_dispatched():
+    x = torch.tensor([1j]).conj().imag  # It is negated only in name.
+    assert private.quick_call(torch.ops.aten.exp.default)(x) == math.exp(-1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_tracer_is_seen():
+    seen = []
+    torch.jit.trace(lambda x: seen.append(private.tracer_is_on()) or x + 1, torch.ones(1))
+    assert seen[0] and not private.tracer_is_on()
 
 
 def test_a_lazy_clone_shares_memory_until_a_write():

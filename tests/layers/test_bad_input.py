@@ -184,8 +184,8 @@ def test_bad_options(make, message):
         make()
 
 
-def test_bad_calls_of_the_raw_operators(device, monkeypatch):
-    call = operator_call(Case(), device, monkeypatch)
+def test_bad_calls_of_the_raw_operators(device):
+    call = operator_call(Case(), device)
     for change, message in [
         ({"weights": call.weights[:-1]}, "weights: expected 16 tensors for these options, got 15"),
         ({"states": call.states[:1]}, "states: expected none or 2"),

@@ -44,7 +44,8 @@ def sections(report):
 @pytest.mark.parametrize(
     ("make", "input", "keywords", "expected"),
     [
-        (lambda: cr.LSTM(4, 4), X, {}, "the CPU engine, since the tensors are on the CPU"),
+        (lambda: cr.LSTM(4, 4), X, {}, "the CPU engine, through its short operators"),
+        (lambda: cr.LSTM(4, 4), X, {"lengths": [1, 2]}, "the CPU engine, since .* on the CPU"),
         (lambda: cr.GRU(4, 4, layer_norm=True), X[:1], {}, "scan, since .* lack layer_norm"),
         (lambda: cr.GRU(4, 4), X[:1], {"return_states": True}, "scan, since .* return_states"),
         (lambda: cr.GRU(4, 4, dtype=torch.cfloat), X.cfloat(), {}, "plain PyTorch, .* complex"),
@@ -65,12 +66,13 @@ def test_the_route_and_its_reason(make, input, keywords, expected):
 @pytest.mark.parametrize(
     ("setting", "module", "input", "expected"),
     [
-        (torch.no_grad, cr.GRU, X, "without autograd"),
+        (torch.no_grad, cr.GRU, X[0], "without autograd"),
         (lambda: torch.autocast("cpu"), cr.GRUCell, X[0], "torch.nn's own forward, since autocast"),
         (lambda: FlopCounterMode(display=False), cr.GRUCell, X[0], "since a dispatch mode"),
         (cr.accelerate, nn.GRU, X, "the CPU engine, since accelerate is on.\n?$"),
         (cr.accelerate, nn.GRUCell, X[0], "the CPU engine, since accelerate is on.\n?$"),
-        (cr.accelerate, nn.GRU, X.bfloat16(), "torch's own kernels, since .* only float32"),
+        (cr.accelerate, nn.GRU, X.cfloat(), "torch's own kernels, since .* lacks this dtype"),
+        (cr.accelerate, nn.RNNCell, X[0], "torch's own kernels, since .* quicker"),
     ],
 )
 def test_the_answer_follows_the_setting(setting, module, input, expected):

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_cudnnrnn as cr
 from torch_cudnnrnn._core.native import ops
-from torch_cudnnrnn._frontend import stack
+from torch_cudnnrnn._frontend import route, stack
 from torch_cudnnrnn._reference.rnn import reference
 
 CELLS = ["lstm", "gru", "rnn_tanh", "rnn_relu"]
@@ -56,9 +56,17 @@ def flat(results):
 
 
 @contextlib.contextmanager
-def on_reference():
-    with mock.patch.object(stack, "_run", lambda runner, call: reference(call)):
+def running_stacks_by(run):
+    """Sends every call of a built-in stack to run(call), those of the short route too."""
+    with (
+        mock.patch.object(stack, "_run", lambda runner, call: run(call)),
+        mock.patch.object(route, "_fits_engine_operators", lambda *_: False),
+    ):
         yield
+
+
+def on_reference():
+    return running_stacks_by(reference)
 
 
 @contextlib.contextmanager

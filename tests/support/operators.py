@@ -1,9 +1,9 @@
 """Watching what reaches the operators."""
 
+from cases import running_stacks_by
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_cudnnrnn._core.native import ops
-from torch_cudnnrnn._frontend import stack
 
 
 class Recorder(TorchDispatchMode):
@@ -23,10 +23,9 @@ class Recorder(TorchDispatchMode):
         return [name for name, _ in self.calls]
 
 
-def operator_call(case, device, monkeypatch):
+def operator_call(case, device):
     calls = []
-    with monkeypatch.context() as patch:
-        patch.setattr(stack, "_run", lambda _, call: calls.append(call) or ops.rnn.default(*call))
+    with running_stacks_by(lambda call: calls.append(call) or ops.rnn.default(*call)):
         case.call(case.layer(device=device), *case.inputs(device))
     call = calls[0]
     return call._replace(

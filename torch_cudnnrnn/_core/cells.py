@@ -11,3 +11,4 @@ class Cell(NamedTuple):
 
 
 CELLS: dict[str, Cell] = {name: Cell(*ops.cell_sizes(name)) for name in ops.cell_names()}
+PLACES = {name: place for place, name in enumerate(CELLS)}

@@ -37,6 +37,8 @@ below_autograd: Callable[[], Any] | None = _find("_C._AutoDispatchBelowAutograd"
 transforms_active: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: True)
 # Public, but torch is removing TorchScript.
 is_tracing: Callable[[], bool] = _find("jit.is_tracing", lambda: False)
+# This one is quicker, but Dynamo cannot follow it.
+tracer_is_on: Callable[[], bool] = _find("_C._is_tracing", is_tracing)
 dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 1)
 any_autocast: Callable[[], bool] = _find("_C._is_any_autocast_enabled", lambda: True)
 graph_is_kept: Callable[[], bool] = _find(
@@ -64,6 +66,15 @@ def dual_level_is_open() -> bool:
 def compiling() -> bool:
     """Answers for this thread. Outside Dynamo, torch's own answer is one flag for the process."""
     return is_dynamo_compiling() or (dispatch_modes() > 0 and torch.compiler.is_compiling())
+
+
+_call_boxed = _find("_C._dispatch_call_boxed", None)
+
+
+def quick_call(operator: Any) -> Callable[..., Any]:
+    """Enters the dispatcher without looking for a __torch_function__, so only for plain tensors."""
+    handle = getattr(operator, "_handle", None)
+    return functools.partial(_call_boxed, handle) if _call_boxed and handle else operator
 
 
 def autocast_is_on(device_type: str) -> bool:

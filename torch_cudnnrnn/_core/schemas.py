@@ -38,6 +38,11 @@ _CELL = (
     "Tensor input, Tensor? h, Tensor? c, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, "
     "Tensor? bias_hh, str cell"
 )
+_LAYER = (
+    "Tensor[] tensors, int cell, int hidden_size, int num_layers, bool bidirectional, bool bias, "
+    "int proj_size"
+)
+_WANTS = "bool wants_input, bool wants_states, bool wants_weights"
 _CHOICE = "int algo, int math_type"
 
 _IN_GRAPHS = [
@@ -69,8 +74,12 @@ _INTERNAL = [
     # One step on the CPU in eager mode, with few arguments to convert. Forward returns the states,
     # and in training a reserve space; backward returns what rnn_backward does.
     f"cell_forward({_CELL}, bool training) -> Tensor[]",
-    f"cell_backward({_CELL}, Tensor reserve_space, Tensor? grad_h, Tensor? grad_c, "
-    "bool wants_input, bool wants_states, bool wants_weights) -> Tensor[]",
+    f"cell_backward({_CELL}, Tensor reserve_space, Tensor? grad_h, Tensor? grad_c, {_WANTS})"
+    " -> Tensor[]",
+    # The same for a layer's plain calls, with the results of rnn or rnn_forward, and rnn_backward.
+    f"layer_forward({_LAYER}, bool training) -> Tensor[]",
+    f"layer_backward({_LAYER}, Tensor reserve_space, Tensor? grad_output, Tensor? grad_h, "
+    f"Tensor? grad_c, {_WANTS}) -> Tensor[]",
     # A stack's weights as the bytes that a frozen layer holds; and its plain eager calls.
     # Any `formats` are those of the single matrices.
     f"pack_weights({_CALL}, int format, int[] formats) -> Tensor",

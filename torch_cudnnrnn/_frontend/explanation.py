@@ -125,10 +125,12 @@ class _Hearing:
             return
         if type(module).forward.__module__ != nn.LSTM.__module__:
             note("Runs on its class's own forward, which reached none of our kernels.")
-        elif all(weight.is_cpu for weight in module.parameters()):
-            route.note_route(route.TORCH_KERNELS, "it is torch.nn's and accelerate is off")
-        else:
+        elif not all(weight.is_cpu for weight in module.parameters()):
             route.note_route(route.TORCH_KERNELS, "it is torch.nn's and not on the CPU")
+        elif isinstance(module, nn.RNNCell):
+            route.note_route(route.TORCH_KERNELS, "accelerate would make this cell no quicker")
+        else:
+            route.note_route(route.TORCH_KERNELS, "it is torch.nn's and accelerate is off")
 
     def report(self) -> str:
         sections = []

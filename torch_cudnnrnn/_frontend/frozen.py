@@ -15,7 +15,7 @@ from .._core.call import Layout, initial_states, plain_call, replace
 from .._core.listening import is_listening
 from .._core.native import ops
 from .._core.precisions import PRECISIONS
-from .._core.private import any_autocast, autocast_is_on, is_tracing
+from .._core.private import any_autocast, autocast_is_on, is_tracing, quick_call
 from .._core.tangents import has_tangent
 from .._ops.autocast import is_cast
 from .._ops.frozen import NO_GRADIENT
@@ -30,7 +30,7 @@ _BUILT_IN = re.compile(
     r"|input_size|hidden_size|num_layers|bidirectional|proj_size|bias|input_mode"
 )
 
-_layer, _cell = ops.frozen_layer.default, ops.frozen_cell.default
+_cell = quick_call(ops.frozen_cell.default)
 
 
 def pack(call: Call, precision: str, formats: Sequence[str]) -> Tensor:
@@ -120,25 +120,11 @@ def run_frozen(packed: Tensor, call: Call) -> list[Tensor]:
     return results
 
 
-def run_short_layer(layer: Any, input: Any, hx: Any) -> Any:
-    """Returns None for a malformed call, since only the general path can name what is wrong."""
-    is_lstm, batch_first = layer.mode == "LSTM", layer.batch_first
-    h, c = hx if is_lstm and hx is not None else (hx, None)
-    try:
-        found = _layer(
-            layer._buffers[BUFFER], input.transpose(0, 1) if batch_first else input, h, c
-        )
-    except (RuntimeError, IndexError):
-        return None
-    output = found[0].transpose(0, 1) if batch_first else found[0]
-    return output, (found[1], found[2]) if is_lstm else found[1]
-
-
 def run_frozen_cell(module: Any, cell: str, input: Any, hx: Any) -> Any:
     is_lstm, states = cell == "lstm", None
     if is_listening():
         route.note_route(route.FROZEN, "it is frozen")
-    if route.fits_short_operator(input, 2, hx, is_lstm):
+    if route.fits_frozen_operator(input, 2, hx, is_lstm):
         h, c = hx if is_lstm and hx is not None else (hx, None)
         try:  # noqa: SIM105  (contextlib.suppress would add to every small step's time)
             states = _cell(module._buffers[BUFFER], input, h, c)

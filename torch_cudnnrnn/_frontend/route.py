@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from .._core import private
@@ -28,8 +29,9 @@ from .variants import options_in_use, options_torch_lacks
 # tuple, because an Enum or a NamedTuple would be a noticeable part of a small call's time.
 Route = tuple[str, str]
 
-# These three take the arguments as the user gave them, so the module's forward calls them.
+# These four take the arguments as the user gave them, so the module's forward calls them.
 FROZEN_SHORT = "the frozen kernels, through their short operator"
+ENGINE_SHORT = "the CPU engine, through its short operators"
 FX_NODE = "a node in the graph of torch.fx"
 TORCH_FORWARD = "torch.nn's own forward"
 # These two take a Call and more of the layer, in layer.py.
@@ -48,6 +50,9 @@ ENGINE_WITHOUT_AUTOGRAD = "the CPU engine, without autograd"
 ENGINE_AS_A_BATCH = "the CPU engine, as a batch of one"
 
 _ON_THE_CPU = "the tensors are on the CPU"
+_FULL_PRECISION, _HALF_PRECISION = (torch.float32, torch.float64), (torch.bfloat16, torch.float16)
+# In rows times units squared. Handing a smaller call back to torch would be much of its time.
+_MOST_WORK_IN_HALF_PRECISION = 1 << 20
 
 
 def layer_route(
@@ -68,12 +73,14 @@ def layer_route(
     is_module = isinstance(layer, nn.Module)
     if is_module and layer._is_prepacked:
         is_short = has_no_extras and not layer.training
-        if is_short and fits_short_operator(input, 3, hx, layer.mode == "LSTM"):
+        if is_short and fits_frozen_operator(input, 3, hx, layer.mode == "LSTM"):
             return FROZEN_SHORT, "it is frozen, and this is an eager call on a full batch"
         return FROZEN, "it is frozen"
     may_be_in_fx = is_module and nn.Module.__call__ is not fx.STOCK_CALL
     if may_be_in_fx and fx.tracer_for(layer, (input, hx, lengths, resets, return_states, mask)):
         return FX_NODE, "torch.fx is tracing its forward"
+    if is_module and has_no_extras and _fits_engine_operators(layer, weights, input, hx):
+        return ENGINE_SHORT, "this is a plain call on the CPU"
 
     is_packed = isinstance(input, PackedSequence)
     is_jit_traced = is_tracing()
@@ -146,28 +153,58 @@ def cell_route(tensors: Sequence[Any]) -> Route:
 
 
 def accelerated_route(tensors: Sequence[Any]) -> Route:
-    """Takes all the tensors of one of torch's recurrent operators, the input first."""
-    # In half precision torch's kernels round at every step, and are at times the faster for it.
-    if tensors[0].dtype not in (torch.float32, torch.float64):
-        return TORCH_KERNELS, "accelerate serves only float32 and float64"
+    """Takes all the tensors of one of torch's recurrent operators, from the input and h on."""
     if watcher := watcher_of(tensors):
         return TORCH_KERNELS, f"{watcher} must see torch's operators"
     if any_autocast():
         return TORCH_KERNELS, "accelerate leaves autocast to torch"
+    input = tensors[0]
+    if input.dtype in _FULL_PRECISION:
+        return ENGINE, "accelerate is on"
+    if input.dtype not in _HALF_PRECISION:
+        return TORCH_KERNELS, "the engine lacks this dtype"
+    # Torch's kernels round at every step, and on some processors are the faster for it.
+    if input.shape[:-1].numel() * tensors[1].shape[-1] ** 2 > _MOST_WORK_IN_HALF_PRECISION:
+        return TORCH_KERNELS, "accelerate leaves large calls in half precision to torch"
     return ENGINE, "accelerate is on"
 
 
-def fits_short_operator(input: Any, rank: int, hx: Any, is_lstm: bool) -> bool:
-    """Whether a frozen module's call can skip the general path, whose Python takes longer than a
-    small step's arithmetic."""
-    if type(input) is not Tensor or input.dim() != rank:
+def _plain_tensors(input: Any, rank: int, hx: Any, is_lstm: bool) -> tuple[Any, ...] | None:
+    """Gives the input and the states, if they have the form that the short operators take.
+
+    Those skip the general path, whose Python takes longer than a small step's arithmetic.
+    """
+    if type(input) is not Tensor or input.dim() != rank or any_autocast():
+        return None
+    if hx is None or not is_lstm:
+        return input, hx
+    if type(hx) is not tuple or len(hx) != 2 or hx[0] is None or hx[1] is None:
+        return None
+    return input, hx[0], hx[1]
+
+
+def fits_frozen_operator(input: Any, rank: int, hx: Any, is_lstm: bool) -> bool:
+    tensors = _plain_tensors(input, rank, hx, is_lstm)
+    return not (tensors is None or watcher_of(tensors) or needs_gradient(tensors))
+
+
+def _fits_engine_operators(layer: Any, weights: list[Tensor], input: Any, hx: Any) -> bool:
+    if is_dynamo_compiling():
         return False
-    tensors: tuple[Any, ...] = (input, hx)
-    if is_lstm and hx is not None:
-        if type(hx) is not tuple or len(hx) != 2 or hx[0] is None or hx[1] is None:
-            return False
-        tensors = (input, hx[0], hx[1])
-    return not (watcher_of(tensors) or any_autocast() or needs_gradient(tensors))
+    tensors = _plain_tensors(input, 3, hx, layer.mode == "LSTM")
+    return not (
+        tensors is None
+        or watcher_of([*tensors, *weights])
+        or not input.is_cpu
+        or back_end(input) is CUDNN_BACK_END
+        or input.is_complex()
+        or layer._varied
+        or (layer.dropout and layer.training)
+        or layer.cell_clip is not None
+        or layer.clip_nan
+        or layer.input_mode != "linear_input"
+        or layer.algorithm != "auto"
+    )
 
 
 def note_route(runner: str, reason: str) -> None:

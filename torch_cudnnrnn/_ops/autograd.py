@@ -1,7 +1,7 @@
 """The autograd.Functions. They run inside the `rnn` operator, so graphs record only that."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ from .call_template import STEP_COUNT, CallTemplate, Wants, tensors_of
 from .second_derivatives import second_derivatives
 from .watchers import watcher_of
 
+_quick_backward = private.quick_call(ops.rnn_backward.default)
+
 
 def _may_be_recorded(input: Tensor) -> bool:
     """Below the operator, a compiler shows only as a dispatch mode or a tensor subclass."""
@@ -37,23 +39,35 @@ def _run_forward(call: Call) -> list[Tensor]:
     return results
 
 
+def _backward_of(
+    template: CallTemplate, wants: Wants, tensors: Sequence[Any], sole_user: bool
+) -> Callable[..., list[Tensor]]:
+    """Gives a function of the three results' gradients, for any that are like those in `tensors`."""
+    output, reserve_space, host_reserved = tensors[:3]
+    call = template.call(tensors[6:])
+    if reserve_space is None:
+        output, *_, reserve_space, host_reserved = _run_forward(call)
+    is_watched, direct = watcher_of(tensors), back_end(call.input).backward
+    if direct and not is_watched:
+        return lambda *grads: direct(
+            call,
+            BackwardArguments(output, reserve_space, *grads, *wants),  # type: ignore[call-arg,arg-type]
+            host_reserved,
+            sole_user,
+            True,
+        )
+    # A compiler may merge equal forward calls, whose backward calls then share a reserve.
+    eager = not _may_be_recorded(call.input)
+    operator = ops.rnn_backward.default if is_watched else _quick_backward
+    return lambda *grads: operator(
+        *call, output, reserve_space, *grads, *wants, host_reserved, sole_user and eager, eager
+    )
+
+
 def _run_backward(
     template: CallTemplate, wants: Wants, tensors: Sequence[Any], sole_user: bool
 ) -> list[Tensor]:
-    output, reserve_space, host_reserved = tensors[:3]
-    grads, call = tensors[3:6], template.call(tensors[6:])
-    if reserve_space is None:
-        output, *_, reserve_space, host_reserved = _run_forward(call)
-    direct = back_end(call.input).backward
-    if direct and not watcher_of(tensors):
-        given = BackwardArguments(output, reserve_space, *grads, *wants)  # type: ignore[call-arg,arg-type]
-        return direct(call, given, host_reserved, sole_user, True)
-    # A compiler may merge equal forward calls, whose backward calls then share a reserve.
-    eager = not _may_be_recorded(call.input)
-    found: list[Tensor] = ops.rnn_backward.default(
-        *call, output, reserve_space, *grads, *wants, host_reserved, sole_user and eager, eager
-    )
-    return found
+    return _backward_of(template, wants, tensors, sole_user)(*tensors[3:6])
 
 
 def _snapshot(steps: Tensor | None) -> Tensor | None:
@@ -81,19 +95,31 @@ def _save(ctx: Any, template: CallTemplate, tensors: Sequence[Any], results: Seq
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    output, reserve_space, host_reserved, *tensors = ctx.saved_tensors
-    template: CallTemplate = ctx.template
     needs, grads = ctx.needs_input_grad[1:-STEP_COUNT], (*grads[:-2], None)[:3]
+    found = general_gradients(ctx, ctx.template, ctx.saved_tensors, needs, grads, ctx.transformed)
+    return None, *found, *[None] * STEP_COUNT
+
+
+def general_gradients(
+    ctx: Any,
+    template: CallTemplate,
+    saved: Sequence[Any],
+    needs: Sequence[bool],
+    grads: Sequence[Tensor | None],
+    transformed: bool,
+) -> list[Tensor | None]:
+    """Gives one for each differentiable tensor, under any transform. `saved` is as from _save."""
+    output, reserve_space, host_reserved, *tensors = saved
     reserve = (None if output is None else output.detach(), reserve_space, host_reserved)
     # A Function would attach its graph to these wrappers, which torch then throws away.
     batched = any(grad is not None and private.is_legacy_batched(grad) for grad in grads)
     # Here a gradient that nobody asked for would cost the most.
-    if (batched or torch.is_grad_enabled()) and not ctx.transformed:
+    if (batched or torch.is_grad_enabled()) and not transformed:
         edges = zip(needs, ctx.next_functions, strict=False)
         needs = [need and private.gradient_is_asked_for(node) for need, (node, _) in edges]
     wants = template.wants(needs)
     if not any(wants):
-        return (None,) * len(ctx.needs_input_grad)
+        return [None] * len(needs)
 
     wanted: Sequence[Tensor] | None
     if has_tangent([*grads, *tensors[:-STEP_COUNT]]):
@@ -106,7 +132,7 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
             grads,
         )
     # Under torch.func, several levels and several samples can share one reserve.
-    elif ctx.transformed or private.transforms_active() or torch.is_grad_enabled():
+    elif transformed or private.transforms_active() or torch.is_grad_enabled():
         wanted = DifferentiableBackward.apply(template, wants, *reserve, *grads, *tensors)
     else:
         wanted = _run_backward(template, wants, (*reserve, *grads, *tensors), sole_user=True)
@@ -115,8 +141,7 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
 
     remaining = iter(wanted)
     found = [next(remaining) if want else None for want in template.per_tensor(wants, len(needs))]
-    needed = (grad if need else None for grad, need in zip(found, needs, strict=True))
-    return None, *needed, *[None] * STEP_COUNT
+    return [grad if need else None for grad, need in zip(found, needs, strict=True)]
 
 
 def wanted_reference_gradients(
@@ -233,6 +258,10 @@ class DifferentiableBackward(Function):
             return vmap.unfold(results, [axis] * wants[0] + [1] * (len(results) - wants[0]), size)
         # Where nothing watches, Function.apply would only cost more than a small sample does.
         watched = torch.is_grad_enabled() or private.transforms_active()
+        if not watched and all(dim is None for dim in (*tensor_dims[:3], *tensor_dims[6:])):
+            # The rows of a Jacobian share all but their gradients.
+            of_row = _backward_of(template, wants, tensors, sole_user=False)
+            return vmap.loop(of_row, tensors[3:6], tensor_dims[3:6], size)
         run = DifferentiableBackward.apply if watched else DifferentiableBackward.forward
         return vmap.loop(functools.partial(run, template, wants), tensors, tensor_dims, size)
 

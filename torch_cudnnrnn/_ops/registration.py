@@ -25,8 +25,8 @@ def register() -> None:
     register_at_private_key(
         library, "frozen_rnn", frozen.refuse_transform, "FuncTorchDynamicLayerFrontMode"
     )
-    unrecorded = ("check", "cell_forward", "cell_backward", "cudnn_forward", "cudnn_backward")
-    for name in (*unrecorded, "frozen_layer", "frozen_cell", "run_program"):
+    passes = [f"{of}_{way}" for of in ("cell", "layer", "cudnn") for way in ("forward", "backward")]
+    for name in (*passes, "check", "frozen_layer", "frozen_cell", "run_program"):
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     library.impl("snapshot", lambda tensor: tensor.clone(), "CompositeExplicitAutograd")
     library.impl("refuse_gradient", kernels.refuse_gradient, "CompositeExplicitAutograd")

@@ -13,12 +13,12 @@ from torch import Tensor
 from .._core.arguments import Call
 from .._core.cells import CELLS
 from .._core.native import ops
-from .._core.private import any_autocast, is_legacy_batched
+from .._core.private import quick_call
 from .._reference.gradients import pull_back
 from .._reference.rnn import reference
-from .watchers import needs_gradient, watcher_of
+from .watchers import is_plain_backward, needs_gradient
 
-_forward, _backward = ops.cell_forward.default, ops.cell_backward.default
+_forward, _backward = quick_call(ops.cell_forward.default), quick_call(ops.cell_backward.default)
 
 
 def run_step(cell: str, tensors: Sequence[Any]) -> Sequence[Tensor]:
@@ -46,13 +46,7 @@ def _function_for(cell: str) -> Any:
         @staticmethod
         def backward(ctx: Any, grad_h: Tensor, grad_c: Tensor | None = None) -> tuple[Any, ...]:
             saved, grads = ctx.saved_tensors, (grad_h, grad_c)
-            if (
-                torch.is_grad_enabled()
-                or watcher_of(grads)
-                or any_autocast()
-                or is_legacy_batched(grad_h)
-                or (grad_c is not None and is_legacy_batched(grad_c))
-            ):
+            if not is_plain_backward(grads):
                 return tuple(_reference_gradients(cell, saved[:-1], grads))
 
             needs = ctx.needs_input_grad
