@@ -1,13 +1,13 @@
 """What the two language models share: a text, a training loop and sampling."""
 
 import argparse
-import codecs
 import statistics
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import charset_normalizer
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -15,20 +15,16 @@ from tqdm import tqdm
 import torch_cudnnrnn as cr
 
 WINDOW, BATCH = 64, 16
-# UTF-32's first, since one of its marks begins like one of UTF-16's.
-_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
 
 
 def read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(4)
-    encoding = next(
-        (name for marks, name in _MARKS.items() if start.startswith(marks)), "utf-8-sig"
-    )
-    return path.read_text(encoding, "replace")
+    """Takes each encoding that Windows's Notepad saves in, and its line ends."""
+    encodings = ["utf_8", "utf_16", "utf_32", "cp1252"]
+    if (
+        text := charset_normalizer.from_path(path, threshold=1, cp_isolation=encodings).best()
+    ) is None:
+        raise OSError(f"{path} is not a text in Unicode or Windows-1252")
+    return str(text).replace("\r\n", "\n")
 
 
 def text_and_steps(description: str | None, steps: int) -> tuple[Tensor, list[str], int]:

@@ -1,6 +1,7 @@
 """The examples in the README, in docs/ and in examples/ run, and do what they say."""
 
 import re
+import runpy
 import subprocess
 import sys
 import types
@@ -70,6 +71,22 @@ def test_the_demo_learns_and_both_losses_agree(name, encoding, tmp_path):
     ours, theirs = map(float, re.findall(r"loss (\d\.\d+)", printed))
     assert ours == pytest.approx(theirs, abs=1e-3)
     assert ours < 3.7
+
+
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [
+        ("", "utf-8"),
+        ("", "cp1252"),
+        *[("\ufeff", e) for e in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le")],
+    ],
+)
+@pytest.mark.parametrize("text", ["Un café, s\u2019il vous plaît: 3 €.\nÇa va\n" * 9, "ab\n" * 50])
+def test_the_demo_reads_a_text_as_windows_saves_it(text, mark, encoding, tmp_path):
+    pytest.importorskip("tqdm")
+    read_text = runpy.run_path(ROOT / "examples/characters.py")["read_text"]
+    (tmp_path / "text").write_text(mark + text, encoding, newline="\r\n")
+    assert read_text(tmp_path / "text") == text
 
 
 @pytest.mark.slow
