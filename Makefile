@@ -6,7 +6,7 @@ CHECK := PYTHONPATH=scripts $(BIN)/python -m checks.
 CPP_FILES = $(shell find csrc scripts tests -name '*.h' -o -name '*.cpp') \
 	torch_cudnnrnn/_scan/targets/cuda/prelude.cuh
 
-.PHONY: build demo test test-slow test-emulated lint format sanitize matrix sweep check-kernels check-libraries check-install check-aarch64 check-threads check-pretrained check-macos check-windows wheel cudnn-costs benchmark clean
+.PHONY: build demo test test-slow test-emulated lint format sanitize matrix sweep check-kernels check-libraries check-install check-aarch64 check-threads check-pretrained check-macos check-windows wheel cudnn-costs benchmark benchmark-report clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -96,6 +96,13 @@ cudnn-costs: build
 
 benchmark: build $(VENV)/benchmark.installed
 	$(BIN)/python scripts/benchmark.py $(ARGS)
+
+# About an hour. The chart and the tables are of one run; docs/performance.md sums them up.
+benchmark-report: build $(VENV)/benchmark.installed
+	printf '# Benchmarks\n\n`make benchmark-report` wrote this page. [Performance](performance.md) has the method and a summary.\n\n' > build/benchmarks.md
+	$(BIN)/python scripts/benchmark.py all --chart docs/performance.png >> build/benchmarks.md
+	$(CHECK)libraries >> build/benchmarks.md
+	mv build/benchmarks.md docs/benchmarks.md
 
 clean:
 	rm -rf build torch_cudnnrnn/*.so torch_cudnnrnn/_build.json

@@ -12,6 +12,7 @@ from bench.contention import report_contention
 from bench.frames import report_frames
 from bench.growth import report_memory, report_resets, report_scaling
 from bench.options import report_options
+from bench.packing import report_packing
 from bench.scan import report_library_steps, report_scan, report_scan_costs
 from bench.scan_growth import report_scan_growth
 from bench.scan_staged import report_scan_staged
@@ -25,6 +26,7 @@ import torch_cudnnrnn as cr
 
 MODES = ["infer", "train", "ragged"]
 OTHER_SECTIONS = [
+    "packing",
     "memory",
     "scaling",
     "resets",
@@ -69,7 +71,9 @@ def main() -> None:
         parser.error(f"expected all, or sections from {', '.join(known)}; got {' '.join(sections)}")
 
     warnings.filterwarnings("ignore", "LSTM with projections")
+    print("```text")
     cr.show_config()
+    print("```")
     modes = [mode for mode in MODES if mode in sections]
     results = report_speed(
         load_workloads(arguments.shapes),
@@ -82,6 +86,7 @@ def main() -> None:
         draw_chart(results, arguments.chart)
     sweep = functools.partial(report_sweep, seed=arguments.seed)
     reports = [
+        report_packing,
         report_memory,
         report_scaling,
         report_resets,

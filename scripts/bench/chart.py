@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from .speed import TORCH, Result
-
-_TITLES = {"infer": "Inference", "train": "Training", "ragged": "Training on packed sequences"}
+from .speed import TITLES, TORCH, Result
 
 
 def draw_chart(results: list[Result], path: Path) -> None:
@@ -28,7 +26,7 @@ def draw_chart(results: list[Result], path: Path) -> None:
             )
             panel.legend(loc="center right")
         panel.axvline(1, color="black", linewidth=0.8)
-        panel.set(title=_TITLES[mode], xscale="log")
+        panel.set(title=TITLES[mode], xscale="log")
         panel.invert_yaxis()
     ticks = [0.5, 1, 2, 5, 10, 20, 50, 100, 200]
     panels[-1].set_xticks(ticks, [f"{tick}x" for tick in ticks])

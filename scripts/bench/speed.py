@@ -18,6 +18,7 @@ from .timing import Contender, heading, row, summary, time_in_turn
 from .workload import Workload, check_values, grad_mode
 
 OURS, TORCH = "ours", "torch.nn"
+TITLES = {"infer": "Inference", "train": "Training", "ragged": "Training on packed sequences"}
 
 
 class Result(NamedTuple):
@@ -72,13 +73,17 @@ def _measure(workload: Workload, mode: str, peers: list[str], threads: int, roun
             for run in runs:
                 check_values(f"{name} on {workload.name}", run, contenders[TORCH][0].run)  # type: ignore[arg-type]
             contenders[name] = [Contender(run) for run in runs]
+        if mode == "train":
+            infer = grad_mode("infer")(workload.runner(workload.layer(cr), "infer"))
+            contenders["inference"] = [Contender(infer, threads)]
         seconds = time_in_turn({**contenders, "peak": [Contender(burn)]}, rounds)
 
     peak, rate = burn() / seconds.pop("peak"), workload.flops(mode) / seconds[OURS]
+    over = [f"{seconds[OURS] / seconds.pop('inference'):.1f}"] if mode == "train" else []
     result = Result(workload.name, mode, seconds)
     ratios = [f"{result.speed_up(peer):.2f}x" for peer in seconds if peer != OURS]
     share = f"{rate / peak:.0%} of {peak / 1e9:.0f}"
-    row(workload.name, f"{seconds[OURS] * 1e3:.4g}", *ratios, f"{rate / 1e9:.0f}", share)
+    row(workload.name, f"{seconds[OURS] * 1e3:.4g}", *ratios, *over, f"{rate / 1e9:.0f}", share)
     return result
 
 
@@ -92,9 +97,8 @@ def report_speed(
         if not chosen:
             continue
         names = [TORCH, *peers] if mode == "infer" else [TORCH]
-        heading(
-            mode, "shape", "ours, ms", *(f"vs {n}" for n in names), "GFLOP/s", "share of FMA peak"
-        )
+        ratios_to = [f"vs {name}" for name in names] + ["over our inference"] * (mode == "train")
+        heading(TITLES[mode], "shape", "ours, ms", *ratios_to, "GFLOP/s", "share of FMA peak")
         found = [_measure(workload, mode, peers, threads, rounds) for workload in chosen]
         print(f"\nAgainst torch.nn: {summary(result.speed_up(TORCH) for result in found)}.")
         for cell in sorted({workload.cell for workload in chosen}):

@@ -56,6 +56,6 @@ def row(*cells: object) -> None:
 
 
 def heading(title: str, *columns: str) -> None:
-    print(f"\n### {title}\n")
+    print(f"\n## {title}\n")
     row(*columns)
     row(*["---"] * len(columns))

@@ -42,7 +42,7 @@ def _run_forward(call: Call) -> list[Tensor]:
 def _backward_of(
     template: CallTemplate, wants: Wants, tensors: Sequence[Any], sole_user: bool
 ) -> Callable[..., list[Tensor]]:
-    """Gives a function of the three results' gradients, for any that are like those in `tensors`."""
+    """Gives a function of the three results' gradients, for any like those in `tensors`."""
     output, reserve_space, host_reserved = tensors[:3]
     call = template.call(tensors[6:])
     if reserve_space is None:
