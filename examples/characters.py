@@ -1,4 +1,7 @@
-"""What the two language models share: a text, a training loop and sampling."""
+"""What the two language models share: a text, a training loop and sampling.
+
+It needs `pip install charset-normalizer tqdm`, which `make demo` does for you.
+"""
 
 import argparse
 import statistics
@@ -18,7 +21,7 @@ WINDOW, BATCH = 64, 16
 
 
 def read_text(path: Path) -> str:
-    """Takes each encoding that Windows's Notepad saves in, and its line ends."""
+    """Reads Unicode or Windows-1252, as Notepad saves them, with either kind of line end."""
     encodings = ["utf_8", "utf_16", "utf_32", "cp1252"]
     if (
         text := charset_normalizer.from_path(path, threshold=1, cp_isolation=encodings).best()

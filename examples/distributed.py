@@ -1,4 +1,7 @@
-"""Data-parallel training. Run with: torchrun --nproc-per-node=2 examples/distributed.py"""
+"""Data-parallel training. Run with: torchrun --nproc-per-node=2 examples/distributed.py
+
+It runs on the CPU, or where there are GPUs on one for each process.
+"""
 
 import os
 

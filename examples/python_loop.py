@@ -1,4 +1,4 @@
-"""What `scan` replaces."""
+"""The plain Python loop that `scan` replaces. The other examples compare against it."""
 
 from typing import Any
 
