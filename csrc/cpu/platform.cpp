@@ -9,7 +9,6 @@
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 #endif
 
@@ -26,6 +25,10 @@
 #include <xmmintrin.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#endif
+
+#if RNN_HAS_AMX
+#include <sys/syscall.h>
 #endif
 
 namespace cudnnrnn::cpu {
