@@ -15,6 +15,8 @@ import torch_cudnnrnn as cr
 def main() -> None:
     on_gpus = torch.cuda.is_available()
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else "cpu")
+    if on_gpus:
+        torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpus else "gloo")
     torch.manual_seed(dist.get_rank())  # each process draws its own data; the weights are broadcast
 

@@ -94,6 +94,10 @@ def explain(*args: Any, **kwargs: Any) -> str:
         report = explain_module(args[0], args[1:], kwargs, Recurrent)
         if report is not None:
             return report
+    if unknown := kwargs.keys() - {"step", "init", "xs", "length", "source"}:
+        raise TypeError(
+            f"explain: expected only length= and source= for a step, got {min(unknown)}="
+        )
     return _explain_step(*args, **kwargs)
 
 

@@ -7,6 +7,7 @@ import torch
 import torch._inductor.config
 from cases import SAMPLES, Case, Model, assert_same, model_arguments, run_model, with_gradients
 from torch import nn
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -36,6 +37,22 @@ def test_autocast(device, fresh_compiler, name, backend, dtype):
         len(found) - len(results)
     )
     assert_same([t.float() for t in found], run_model(model, arguments), 8 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+@pytest.mark.parametrize("hidden", [6, 40])
+def test_per_sample_gradients_under_autocast(cell, hidden):
+    layer = Case(cell, hidden=hidden).layer(dtype=torch.float32)
+    weights, xs = dict(layer.named_parameters()), torch.randn(3, 6, 2, 5)
+
+    def loss(weights, x):
+        return torch.func.functional_call(layer, weights, (x,))[0].float().sum()
+
+    of_sample = torch.func.grad(loss, (0, 1))
+    with torch.autocast("cpu"):
+        found = torch.vmap(of_sample, (None, 0))(weights, xs)
+        expected = [of_sample(weights, x) for x in xs]
+    assert_same(found, tree_map(lambda *samples: torch.stack(samples), *expected), 1e-4)
 
 
 def test_autocast_takes_a_half_input_and_leaves_float64_alone():

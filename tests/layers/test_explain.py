@@ -344,3 +344,10 @@ class TestModelOrStep:
         model = Holder(lambda self, x, h: self.layer(x, h), layer=cr.GRU(4, 4))
         with pytest.raises(RuntimeError, match=r"hx: expected shape \[1, 2, 4\]"):
             cr.explain(model, X, torch.ones(1, 3, 4))
+
+
+def test_a_step_is_explained_without_the_other_keywords_of_scan():
+    with pytest.raises(
+        TypeError, match=r"explain: expected only length= and source=.* got lengths="
+    ):
+        cr.explain(lambda h, x: (h, x), X[0], X, lengths=[1, 2])

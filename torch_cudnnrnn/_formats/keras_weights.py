@@ -79,7 +79,8 @@ def _activation(name: str, value: Any) -> Any:
         return KERAS_ACTIVATIONS["linear"]
     if value == "hard_sigmoid":
         raise ValueError(
-            f"{name}: 'hard_sigmoid' differs between releases; pass F.hardsigmoid for Keras 3, or "
+            f"{name}: 'hard_sigmoid' differs between releases; pass "
+            "torch.nn.functional.hardsigmoid for Keras 3, or "
             "lambda x: (0.2 * x + 0.5).clamp(0, 1) for Keras 2"
         )
     return value if callable(value) else KERAS_ACTIVATIONS[one_of(name, value, KERAS_ACTIVATIONS)]

@@ -1,5 +1,6 @@
 """What autocast does to a call."""
 
+import contextlib
 from collections.abc import Callable
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from .._core.arguments import Call
 from .._core.back_ends import back_end
 from .._core.call import differentiable, map_differentiable, replace
+from .._core.native import ops
 from .._core.private import autocast_is_on, is_tracing
 
 _MAY_ROUND_MATRICES = "bfloat16_autocast"  # It is kUnderAutocast in csrc/call.h.
@@ -19,6 +21,17 @@ def is_cast(tensor: Tensor) -> bool:
 
 def cast_each(call: Call, dtype: torch.dtype) -> Call:
     return map_differentiable(call, lambda tensor: tensor.to(dtype))
+
+
+def without_autocast(call: Call) -> list[Tensor]:
+    device = call.input.device.type
+    with (
+        torch.autocast(device, enabled=False)
+        if autocast_is_on(device)
+        else contextlib.nullcontext()
+    ):
+        results: list[Tensor] = ops.rnn.default(*call)
+    return results
 
 
 def with_autocast(

@@ -17,6 +17,7 @@ from .._core.native import ops
 from .._core.tangents import has_tangent
 from .._reference.gradients import pull_back, reference_gradients
 from . import vmap
+from .autocast import without_autocast
 from .call_template import STEP_COUNT, CallTemplate, Wants, tensors_of
 from .second_derivatives import second_derivatives
 from .watchers import watcher_of
@@ -187,13 +188,14 @@ class TransformableForward(Function):
             template.call(in_dims[1:]),
             vmap.mapped_size(info),
         )
+        # Backward takes gradients in the call's own dtype, so the results must keep that.
         if vmap.can_fold(call, dims):
-            folded = ops.rnn.default(*vmap.fold_call(call, dims, size))
+            folded = without_autocast(vmap.fold_call(call, dims, size))
             axes = [vmap.row_axis(call), *[1] * (len(folded) - 1)]
             results, out_dims = vmap.unfold(folded, axes, size)
         else:
             results, out_dims = vmap.loop(
-                lambda *sample: ops.rnn.default(*template.call(sample)), tensors, in_dims[1:], size
+                lambda *sample: without_autocast(template.call(sample)), tensors, in_dims[1:], size
             )
         # A reserve is opaque and cannot be cut into samples, so backward makes its own.
         return (*results, None, None), (*out_dims, None, None)

@@ -12,21 +12,15 @@ from .._core.call import differentiable, initial_states, replace
 from .._core.native import ops
 from .._core.tangents import has_tangent
 from .._reference.stand_by import checked_reference
-from .autocast import with_autocast
+from .autocast import with_autocast, without_autocast
 from .autograd import TransformableForward, run_with_gradients, wanted_reference_gradients
 from .call_template import CallTemplate, tensors_of
 from .onnx import as_onnx_nodes
 from .watchers import needs_gradient
 
 
-def _without_autocast(call: Call) -> list[Tensor]:
-    with torch.autocast(call.input.device.type, enabled=False):
-        results: list[Tensor] = ops.rnn.default(*call)
-    return results
-
-
 def autocast_kernel(*arguments: Any) -> Sequence[Tensor]:
-    return with_autocast(Call(*arguments), _without_autocast)
+    return with_autocast(Call(*arguments), without_autocast)
 
 
 def autograd_kernel(*arguments: Any) -> Sequence[Tensor]:
