@@ -262,27 +262,10 @@ Arguments::Arguments(std::vector<Tensor> tensors, ArgumentReader& reader)
   weights = std::move(tensors);
 }
 
-BackwardArguments::BackwardArguments(ArgumentReader& reader, Arguments::OfLayer)
-    : reserve_space(reader.take<Tensor>()),
-      grad_output(reader.take<std::optional<Tensor>>()),
-      grad_h(reader.take<std::optional<Tensor>>()),
-      grad_c(reader.take<std::optional<Tensor>>()),
-      wants_input(reader.take<bool>()),
-      wants_states(reader.take<bool>()),
-      wants_weights(reader.take<bool>()) {}
-
-BackwardArguments::BackwardArguments(ArgumentReader& reader, Arguments::OfCell)
-    : reserve_space(reader.take<Tensor>()),
-      grad_h(reader.take<std::optional<Tensor>>()),
-      grad_c(reader.take<std::optional<Tensor>>()),
-      wants_input(reader.take<bool>()),
-      wants_states(reader.take<bool>()),
-      wants_weights(reader.take<bool>()) {}
-
-BackwardArguments::BackwardArguments(ArgumentReader& reader)
-    : output(reader.take<std::optional<Tensor>>()),
+BackwardArguments::BackwardArguments(ArgumentReader& reader, bool has_output, bool has_grad_output)
+    : output(has_output ? reader.take<std::optional<Tensor>>() : std::nullopt),
       reserve_space(reader.take<Tensor>()),
-      grad_output(reader.take<std::optional<Tensor>>()),
+      grad_output(has_grad_output ? reader.take<std::optional<Tensor>>() : std::nullopt),
       grad_h(reader.take<std::optional<Tensor>>()),
       grad_c(reader.take<std::optional<Tensor>>()),
       wants_input(reader.take<bool>()),

@@ -45,14 +45,19 @@ struct Arguments {
 
 // What follows them in a backward operator.
 struct BackwardArguments {
-  explicit BackwardArguments(ArgumentReader& reader);
-  BackwardArguments(ArgumentReader& reader, Arguments::OfCell);
-  BackwardArguments(ArgumentReader& reader, Arguments::OfLayer);
+  explicit BackwardArguments(ArgumentReader& reader) : BackwardArguments(reader, true, true) {}
+  BackwardArguments(ArgumentReader& reader, Arguments::OfLayer)
+      : BackwardArguments(reader, false, true) {}
+  BackwardArguments(ArgumentReader& reader, Arguments::OfCell)
+      : BackwardArguments(reader, false, false) {}
 
   std::optional<Tensor> output;
   Tensor reserve_space;
   std::optional<Tensor> grad_output, grad_h, grad_c;
   bool wants_input, wants_states, wants_weights;
+
+ private:
+  BackwardArguments(ArgumentReader& reader, bool has_output, bool has_grad_output);
 };
 
 CellKind cell_named(const std::string& name);

@@ -88,3 +88,11 @@ def test_a_poisoned_input_stays_in_its_sequence(poison):
     found, truth = run(case, layer, [x])[0], exact(case, layer, [x])[0]
     assert torch.equal(found.isnan(), truth.isnan())
     assert_rounded_once([found.nan_to_num()], [truth.nan_to_num()])
+
+
+@pytest.mark.parametrize("poison", [torch.inf, -torch.inf])
+def test_an_infinite_weight_saturates_its_gate(poison):
+    case = Case("rnn_tanh", steps=5, batch=19, hidden=40, layers=1)
+    layer, inputs = case.layer(dtype=torch.bfloat16), case.inputs(dtype=torch.bfloat16)
+    layer.weight_hh_l0.data[7, 7] = poison  # It meets exactly 1 or -1, among inexact numbers.
+    assert_rounded_once(run(case, layer, inputs)[:2], exact(case, layer, inputs)[:2])

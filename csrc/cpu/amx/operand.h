@@ -111,11 +111,11 @@ class TileOperand {
     return a >> 16 | (b & 0xFFFF0000);
   }
 
-  // Cutting the high part off never overflows. What is left is rounded, and an infinity leaves
-  // none.
+  // Cutting the high part off never overflows, and leaves a rest of the same sign. A rest of 0
+  // would make NaN of an infinite weight, so one too small to show in float32 takes its place.
   static RNN_INLINE Vec<uint32_t> low_bits(Vec<float> x) {
     const auto high = (Vec<float>)((Vec<uint32_t>)x & 0xFFFF0000);
-    return (Vec<uint32_t>)(x == high ? Vec<float>{} : x - high) + 0x8000;
+    return (Vec<uint32_t>)(x == high ? x * 0x1p-30f : x - high) + 0x8000;
   }
 
   // To nearest, and to even at a tie.
@@ -124,7 +124,8 @@ class TileOperand {
     return x == x ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 0x400000;
   }
 
-  // Writes one row of a tile, and returns its low parts. The pointer gives the source's type.
+  // Writes one row of a tile, and returns the bits that were cut off. The pointer gives the
+  // source's type.
   template <class Stored>
   RNN_INLINE Vec<uint32_t> put(const Stored*, Vec<float> a, Vec<float> b, int64_t tile,
                                int64_t row) const {
@@ -133,7 +134,9 @@ class TileOperand {
     } else {
       high_[tile].rows[row] = paired(rounded_bits(a), rounded_bits(b));
     }
-    return kSplits ? low_[tile].rows[row] = paired(low_bits(a), low_bits(b)) : Vec<uint32_t>{};
+    if constexpr (!kSplits) return Vec<uint32_t>{};
+    low_[tile].rows[row] = paired(low_bits(a), low_bits(b));
+    return ((Vec<uint32_t>)a | (Vec<uint32_t>)b) & 0xFFFF;
   }
 
   void transpose_tiles(Range tiles) const {
