@@ -100,7 +100,7 @@ benchmark: build $(VENV)/benchmark.installed
 # About an hour. The chart and the tables are of one run; docs/performance.md sums them up.
 benchmark-report: build $(VENV)/benchmark.installed
 	printf '# Benchmarks\n\n`make benchmark-report` wrote this page. [Performance](performance.md) has the method and a summary.\n\n' > build/benchmarks.md
-	$(BIN)/python scripts/benchmark.py all --chart docs/performance.png >> build/benchmarks.md
+	$(BIN)/python scripts/benchmark.py all --rounds 5 --chart docs/performance.png >> build/benchmarks.md
 	$(CHECK)libraries >> build/benchmarks.md
 	mv build/benchmarks.md docs/benchmarks.md
 

@@ -104,6 +104,14 @@ int64_t preferred_block_tokens(const Workload& work, int64_t team) {
 
 }  // namespace
 
+bool fills_tiles(const Model& model, const Schedule& schedule) {
+  constexpr int64_t kLeastUnits = 48, kLeastTokens = 5;
+  constexpr double kLeastProductsPerStep = 1 << 17;
+  if (model.hidden_size < kLeastUnits || schedule.tokens() < kLeastTokens) return false;
+  const double rows = static_cast<double>(schedule.tokens()) / schedule.steps();
+  return forced_team > 0 || rows * model.gate_rows() * model.hidden_size >= kLeastProductsPerStep;
+}
+
 Split cheapest_split(const Workload& work, int64_t threads) {
   Split best;
   double best_cycles = estimated_cycles(work, best);

@@ -49,17 +49,14 @@ inline bool runs_across_rows(const Model& model, const Schedule& schedule) {
          schedule.tokens() >= kLeastRowsPerUnit * model.hidden_size * schedule.steps();
 }
 
-// Smaller products would leave most of each tile empty, or not repay packing.
-inline bool fills_tiles(const Model& model, const Schedule& schedule) {
-  constexpr int64_t kLeastUnits = 32, kLeastTokens = 5;
-  return model.hidden_size >= kLeastUnits && schedule.tokens() >= kLeastTokens;
-}
+// Smaller products would leave most of each tile empty, or not repay packing and splitting.
+bool fills_tiles(const Model& model, const Schedule& schedule);
 
 Split cheapest_split(const Workload& work, int64_t threads);
 Plan make_plan(const Workload& work, int64_t threads);
 
-// For tests, whose problems are too small for the planner ever to divide them. Each value is an
-// upper bound that replaces the planner's choice; a team of 0 gives the choice back.
+// For tests, whose problems are too small for the planner ever to divide them or to use tiles. Each
+// value is an upper bound that replaces the planner's choice; a team of 0 gives the choice back.
 void force_plan(int64_t team, int64_t block_tokens);
 struct ForcedPlan {
   int64_t team, block_tokens;

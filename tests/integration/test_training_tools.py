@@ -40,7 +40,7 @@ def test_autocast(device, fresh_compiler, name, backend, dtype):
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
-@pytest.mark.parametrize("hidden", [6, 40])
+@pytest.mark.parametrize("hidden", [6, 160])
 def test_per_sample_gradients_under_autocast(cell, hidden):
     layer = Case(cell, hidden=hidden).layer(dtype=torch.float32)
     weights, xs = dict(layer.named_parameters()), torch.randn(3, 6, 2, 5)
