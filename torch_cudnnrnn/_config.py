@@ -29,6 +29,7 @@ def show_config() -> None:
         "torch": f"{torch.__version__} (built against {build_record()['torch']})",
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "CPU engine": f"{in_use} (of {', '.join(available)}), {torch.get_num_threads()} threads",
+        "bfloat16 on": ops.cpu_bfloat16_multiplier(),
         "accelerate": "on" if is_accelerated() else "off",
         "cuDNN back end": _cudnn_status(),
         "scan on a GPU": "generated kernels" if kernels_are_on() else "torch's operations",

@@ -51,22 +51,28 @@ std::vector<Tensor> run_backward(const Call& call, const BackwardArguments& give
   if (given.wants_input) gradients.input = operands.make_sequence(call.arguments.input.sizes());
   gradients.initial = operands.make_states(given.wants_states);
   gradients.wants_initial = given.wants_states;
+  const Schedule schedule = schedule_of(call);
   if (given.wants_weights) {
+    const bool rounds =
+        call.dtype == aoti_torch_dtype_bfloat16() && can_round_gradients(call.model, schedule);
     gradients.weights.resize(call.model.passes());
     for (size_t i = 0; i < call.weight_slots.size(); ++i) {
       const WeightSlot& slot = call.weight_slots[i];
       const Tensor& weight = call.arguments.weights[i];
       // Autograd would copy a gradient that lies otherwise than its weight, slowly.
       const bool transposed = any_strides && is_transposed(weight);
-      gradients.weights[slot.pass][slot.role] = operands.make(weight.sizes(), true, transposed);
-      gradients.weights[slot.pass].form(slot.role) = {transposed ? slot.rows : slot.columns,
-                                                      transposed};
+      const bool is_rounded = rounds && slot.columns;
+      gradients.weights[slot.pass][slot.role] =
+          is_rounded ? operands.make_rounded(weight.sizes(), transposed)
+                     : operands.make(weight.sizes(), true, transposed);
+      gradients.weights[slot.pass].form(slot.role) = {
+          transposed ? slot.rows : slot.columns, transposed,
+          is_rounded ? Element::kBFloat16 : Element::kComputed};
     }
   }
   if (given.grad_output) gradients.output = operands.read_sequence(*given.grad_output);
   gradients.final = {operands.read(given.grad_h), operands.read(given.grad_c)};
 
-  const Schedule schedule = schedule_of(call);
   backward(operands.read_stack(schedule, Sequence<const T>{},
                                static_cast<const T*>(reserve.const_data_ptr())),
            gradients, torch_threads());
@@ -136,6 +142,12 @@ std::vector<std::string> cpu_targets(std::optional<std::string> select) {
   return names;
 }
 
+std::string cpu_bfloat16_multiplier() {
+  const Multiplier multiplier = current_target().bfloat16_multiplier();
+  if (multiplier == Multiplier::kPlain) return "float32 vectors";
+  return multiplier == Multiplier::kPairs ? "AVX512-BF16" : "AMX";
+}
+
 Model plain_model(const std::string& cell, int64_t input_size, int64_t hidden_size,
                   int64_t proj_size, int64_t layers, int64_t directions) {
   RNN_CHECK(std::min({input_size, hidden_size, layers, directions}) > 0 && directions <= 2 &&
@@ -178,6 +190,7 @@ STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CPU, m) {
 
 STABLE_TORCH_LIBRARY_IMPL(torch_cudnnrnn, CompositeExplicitAutograd, m) {
   m.impl("cpu_targets", guarded<TORCH_BOX(&cpu_targets)>);
+  m.impl("cpu_bfloat16_multiplier", guarded<TORCH_BOX(&cpu_bfloat16_multiplier)>);
   m.impl("cpu_reserve_per_row", guarded<TORCH_BOX(&cpu_reserve_per_row)>);
   m.impl("cpu_split", guarded<TORCH_BOX(&cpu_split)>);
   m.impl("cpu_force_plan", guarded<TORCH_BOX(&force_plan)>);

@@ -111,6 +111,10 @@ const T* carve_zeros(Carver& carver, const Model& model) {
   return zeros;
 }
 
+Multiplier bfloat16_multiplier(const Target& target, const Model& model, const Schedule& schedule) {
+  return repays_bfloat16(model, schedule) ? target.bfloat16_multiplier() : Multiplier::kPlain;
+}
+
 template <class T>
 struct Choice {
   Workload work;
@@ -128,9 +132,11 @@ Choice<T> choose_kernels(const Stack<T, Written>& stack) {
                 private_cache_bytes(),
                 std::is_const_v<Written>};
   if constexpr (std::is_same_v<T, float>) {
-    work.on_tiles = stack.multiplies_bfloat16 && target.on_tiles &&
-                    fills_tiles(model, stack.schedule) && can_use_tiles();
-    if (work.on_tiles) return {work, target.on_tiles(model.cell)};
+    if (stack.multiplies_bfloat16) {
+      work.multiplier = bfloat16_multiplier(target, model, stack.schedule);
+    }
+    if (work.multiplier == Multiplier::kPairs) return {work, target.on_pairs(model.cell)};
+    if (work.multiplier == Multiplier::kTiles) return {work, target.on_tiles(model.cell)};
   }
   work.across_rows = runs_across_rows(model, stack.schedule);
   return {work, target.kernels<T>(model.cell, work.across_rows)};
@@ -183,7 +189,10 @@ bool try_backward(const Stack<T, const T>& stack, const Gradients<T>& gradients,
                   const ThreadPool& pool) {
   const Model& model = stack.model;
   const Schedule& schedule = stack.schedule;
-  const Choice<T> choice = choose_kernels(stack);
+  Choice<T> choice = choose_kernels(stack);
+  choice.work.in_one_block =
+      !gradients.weights.empty() &&
+      gradients.weights[0].form(WeightRole::kRecurrent).element == Element::kBFloat16;
   Crew<BackwardPass<T>> crew(choice.work, pool.threads, choice.kernels.backward);
   const T* zeros = nullptr;
   LayerBuffers<T> buffers;
@@ -231,6 +240,12 @@ void run_forward(const Stack<T, T>& stack, const States<T>& final, const Workloa
 
 }  // namespace
 
+bool can_round_gradients(const Model& model, const Schedule& schedule) {
+  constexpr int64_t kMostTokens = 128;
+  return schedule.tokens() <= kMostTokens &&
+         bfloat16_multiplier(current_target(), model, schedule) == Multiplier::kPairs;
+}
+
 template <class T>
 void forward(const Stack<T, T>& stack, const States<T>& final, const ThreadPool& pool) {
   const Choice<T> choice = choose_kernels(stack);
@@ -248,7 +263,7 @@ void forward_frozen(const Stack<float, float>& stack, const States<float>& final
                       false,
                       stack.weights[0].form(WeightRole::kRecurrent).packed->element_bytes,
                       spell.is_young(),
-                      false,
+                      Multiplier::kPlain,
                       frozen_runs_across_rows(stack)};
   const CellKind cell = stack.model.cell;
   run_forward(stack, final, work,

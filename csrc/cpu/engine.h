@@ -41,6 +41,10 @@ inline int64_t reserve_per_token(const Model& model) {
          kept_outputs(model) * model.output_size();
 }
 
+// Whether a bfloat16 layer's backward has its matrices' gradients whole at once. Their forms may
+// then ask for bfloat16, which spares a short call most of its writing.
+bool can_round_gradients(const Model& model, const Schedule& schedule);
+
 template <class T>
 void forward(const Stack<T, T>& stack, const States<T>& final, const ThreadPool& pool);
 

@@ -86,6 +86,12 @@ class Operands {
     return data;
   }
 
+  // A result that the engine itself writes in the call's dtype.
+  T* make_rounded(Sizes sizes, bool transposed) {
+    results_.push_back(allocate_result(sizes, call_.dtype, transposed));
+    return static_cast<T*>(results_.back().mutable_data_ptr());
+  }
+
   Sequence<T> make_sequence(Sizes sizes) {
     T* data = make(sizes);
     return sequence(data, results_.back());
@@ -101,9 +107,11 @@ class Operands {
     for (const Tensor& result : results_) bytes += result.numel() * sizeof(T);
     expect_results(bytes);
     if (call_.dtype != dtype_) {
-      for (Tensor& result : results_)
+      for (Tensor& result : results_) {
+        if (dtype_of(result) == call_.dtype) continue;
         result = filled_from(result,
                              allocate_result(result.sizes(), call_.dtype, is_transposed(result)));
+      }
     }
     return std::move(results_);
   }

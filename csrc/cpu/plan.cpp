@@ -21,11 +21,12 @@ constexpr double kPackedBytesPerCycle = 8;
 constexpr double kGainAcrossRows = 4;
 
 double weight_element_bytes(const Workload& work) {
-  return work.packed_bytes ? work.packed_bytes : work.on_tiles ? 2 : work.element_bytes;
+  if (work.packed_bytes) return work.packed_bytes;
+  return work.multiplier == Multiplier::kPlain ? work.element_bytes : 2;
 }
 
 double multiplied_weight_bytes_per_cycle(const Workload& work) {
-  if (work.on_tiles) return 4.0 * work.vector_bytes;
+  if (work.multiplier == Multiplier::kTiles) return 4.0 * work.vector_bytes;
   // Packed weights of 16 bits multiply at the rate of float32, and those of 8 bits at twice that.
   const bool small = work.packed_bytes == 1 || work.packed_bytes == 2;
   return (small ? 1.0 : 2.0) * work.vector_bytes;
@@ -84,11 +85,15 @@ double estimated_cycles(const Workload& work, const Split& split) {
 
 int64_t largest_team(const Workload& work) { return ceil_div(work.model.hidden_size, kSliceGrain); }
 
+int64_t most_groups(const Workload& work) {
+  return work.in_one_block ? 1 : work.schedule.running(0);
+}
+
 Split forced_split(const Workload& work, int64_t threads) {
   Split split;
   split.team = std::min({forced_team.load(), threads, largest_team(work)});
   split.directions = std::min(work.model.directions, threads / split.team);
-  split.groups = std::min(threads / split.threads(), work.schedule.running(0));
+  split.groups = std::min(threads / split.threads(), most_groups(work));
   return split;
 }
 
@@ -104,7 +109,7 @@ int64_t preferred_block_tokens(const Workload& work, int64_t team) {
 
 }  // namespace
 
-bool fills_tiles(const Model& model, const Schedule& schedule) {
+bool repays_bfloat16(const Model& model, const Schedule& schedule) {
   constexpr int64_t kLeastUnits = 48, kLeastTokens = 5;
   constexpr double kLeastProductsPerStep = 1 << 17;
   if (model.hidden_size < kLeastUnits || schedule.tokens() < kLeastTokens) return false;
@@ -119,7 +124,7 @@ Split cheapest_split(const Workload& work, int64_t threads) {
   for (int64_t directions = std::min(work.model.directions, threads); directions; --directions) {
     const int64_t available = threads / directions;
     for (int64_t team = 1; team <= std::min(available, largest_team(work)); ++team) {
-      const Split split{directions, std::min(available / team, work.schedule.running(0)), team};
+      const Split split{directions, std::min(available / team, most_groups(work)), team};
       const double cycles = estimated_cycles(work, split);
       if (cycles < best_cycles) best = split, best_cycles = cycles;
     }
@@ -146,6 +151,7 @@ Plan make_plan(const Workload& work, int64_t threads) {
   plan.chunk_slots = EvenSplit::at_most(group_slots, block)[0].size();
   const int64_t block_steps = (block + plan.chunk_slots / 2) / plan.chunk_slots;
   plan.block_tokens = std::min(block_steps * plan.chunk_slots, plan.group_tokens);
+  if (work.in_one_block) plan.chunk_slots = group_slots, plan.block_tokens = plan.group_tokens;
   return plan;
 }
 

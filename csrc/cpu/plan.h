@@ -28,6 +28,10 @@ struct Plan {
   bool sums_in_order;         // of the depth, as a frozen layer's must whatever its kernel
 };
 
+// What a call's products run on: vectors of the computing type, AVX-512's dot product of pairs of
+// bfloat16 numbers, or AMX's tiles of them.
+enum class Multiplier { kPlain, kPairs, kTiles };
+
 struct Workload {
   const Model& model;
   const Schedule& schedule;
@@ -37,8 +41,9 @@ struct Workload {
   bool backward;
   int64_t packed_bytes = 0;   // of each weight of a frozen layer
   bool after_idling = false;  // the other threads would have to be woken
-  bool on_tiles = false;      // the products take AMX
+  Multiplier multiplier = Multiplier::kPlain;
   bool across_rows = false;   // see runs_across_rows
+  bool in_one_block = false;  // and so in one group
 };
 
 // A few hidden units would leave most of a vector empty, so its lanes hold sequences instead. The
@@ -49,8 +54,8 @@ inline bool runs_across_rows(const Model& model, const Schedule& schedule) {
          schedule.tokens() >= kLeastRowsPerUnit * model.hidden_size * schedule.steps();
 }
 
-// Smaller products would leave most of each tile empty, or not repay packing and splitting.
-bool fills_tiles(const Model& model, const Schedule& schedule);
+// Smaller products would leave most of each tile empty, or not repay converting their sides.
+bool repays_bfloat16(const Model& model, const Schedule& schedule);
 
 Split cheapest_split(const Workload& work, int64_t threads);
 Plan make_plan(const Workload& work, int64_t threads);

@@ -137,6 +137,12 @@ Features processor_features() {
   features.avx512 =
       features.avx2 && has_all(saved_registers, 0xE0) && has_all(ebx, bit_AVX512F | bit_AVX512DQ);
   features.vnni = features.avx512 && has_all(ecx, bit_AVX512VNNI);
+  // Only AMD's processors have been timed with it. Intel's make no more products than in float32.
+  constexpr unsigned kBFloat16 = 1u << 5;
+  features.quick_bfloat16_pairs =
+      features.avx512 && has_all(ebx, bit_AVX512BW) &&
+      __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && has_all(eax, kBFloat16) &&
+      __get_cpuid(0, &eax, &ebx, &ecx, &edx) && ebx == signature_AMD_ebx;
 #elif defined(__ARM_FEATURE_DOTPROD)
   features.dot_product = true;
 #elif defined(HWCAP_ASIMDDP)

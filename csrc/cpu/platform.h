@@ -15,6 +15,7 @@ int64_t private_cache_bytes();
 // What the processor has, and the operating system supports.
 struct Features {
   bool avx2 = false, avx512 = false, vnni = false, dot_product = false;
+  bool quick_bfloat16_pairs = false;
 };
 Features processor_features();
 

@@ -25,6 +25,12 @@ std::vector<const Target*> detect_targets() {
 
 }  // namespace
 
+Multiplier Target::bfloat16_multiplier() const {
+  static const bool has_pairs = processor_features().quick_bfloat16_pairs;
+  if (on_tiles && can_use_tiles()) return Multiplier::kTiles;
+  return on_pairs && has_pairs ? Multiplier::kPairs : Multiplier::kPlain;
+}
+
 const std::vector<const Target*>& supported_targets() {
   static const std::vector<const Target*> targets = detect_targets();
   return targets;

@@ -17,7 +17,11 @@ struct Target {
   CellKernels<double> (*double_kernels)(CellKind, bool across_rows);
   const scan::Interpreters* interpreters;
   const FrozenKernels* frozen;
-  CellKernels<float> (*on_tiles)(CellKind) = nullptr;  // for bfloat16, if can_use_tiles()
+  CellKernels<float> (*on_pairs)(CellKind) = nullptr;
+  CellKernels<float> (*on_tiles)(CellKind) = nullptr;
+
+  // The quickest that both this target and the processor have.
+  Multiplier bfloat16_multiplier() const;
 
   template <class T>
   CellKernels<T> kernels(CellKind cell, bool across_rows) const {
@@ -31,6 +35,7 @@ struct Target {
 
 extern const Target kPortable, kDotProduct, kAvx2, kAvx512, kAvx512Vnni;
 extern const FrozenKernels kAvx2Frozen;
+CellKernels<float> paired_kernels(CellKind cell);
 CellKernels<float> tile_kernels(CellKind cell);
 
 // Those this processor runs, fastest first.

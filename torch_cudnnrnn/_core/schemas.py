@@ -103,6 +103,7 @@ _INTERNAL = [
     " -> int",
     # Returns the instruction set in use, then all that this processor runs.
     "cpu_targets(str? select) -> str[]",
+    "cpu_bfloat16_multiplier() -> str",
     # For tests: the directions, groups and team that the planner picks for float32 on AVX2 with
     # 1 MiB of cache a core; and a way to overrule it.
     "cpu_split(str cell, int steps, int batch, int input_size, int hidden_size, int directions, "

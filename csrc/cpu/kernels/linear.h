@@ -27,21 +27,23 @@ struct GateAfterGate {
   }
 };
 
-template <class T>
+template <class T, class Words = PlainWords<T>>
 class Linear : public GateAfterGate {
  public:
-  // It will be applied to `total_rows` in all.
+  // It will be applied to `total_rows` in all, and to at most `usual_rows` at once.
   Linear(Carver& memory, int gates, Range units, int64_t depth, int64_t total_rows,
          int64_t usual_rows)
       : gates_(gates),
         units_(units),
         width_(gates * units.size()),
         depth_(depth),
+        words_(ceil_div(depth, Words::kNumbers)),
         access_(choose_access(total_rows, usual_rows)),
         layout_(width_, usual_rows),
         row_offsets_(memory.take<int64_t>(layout_.padded_width())),
         bias_(memory.take<T>(width_)),
-        panels_(memory.take<T>(depth * packed_columns())) {}
+        panels_(memory.take<T>(words_ * packed_columns())),
+        input_words_(memory, memory, kCopiesInputs && width_ ? usual_rows : 0, words_) {}
 
   // `gate_rows` is the height of each gate in `matrix` and `bias`. The bias may be null.
   void set_weights(const T* matrix, MatrixForm form, const T* bias = nullptr,
@@ -62,11 +64,11 @@ class Linear : public GateAfterGate {
 
     if (access_ != WeightAccess::kPacked) return;
     // Where the depth runs across memory, a few lines at a time read it front to back.
-    const int64_t band = form.transposed ? kLines : depth_;
-    for (int64_t k = 0; k < depth_; k += band) {
+    const int64_t band = form.transposed ? kLines : words_;
+    for (int64_t k = 0; k < words_; k += band) {
       for (int64_t p = 0; p < layout_.count(); ++p) {
         const Range columns = layout_.columns(p);
-        pack_panel(columns, {k, std::min(k + band, depth_)}, panels_ + columns.begin * depth_);
+        pack_panel(columns, {k, std::min(k + band, words_)}, panels_ + columns.begin * words_);
       }
     }
   }
@@ -74,7 +76,7 @@ class Linear : public GateAfterGate {
   // With `accumulate`, what the results hold takes the bias's place.
   void apply(const T* const* inputs, int64_t count, T* const* results, bool accumulate = false) {
     // Panels read a large transposed matrix in short pieces, which pays only for many rows.
-    constexpr int64_t kMostStreamedRows = 16, kLargeMatrix = 1 << 16;
+    constexpr int64_t kMostStreamedRows = 16 / Words::kNumbers, kLargeMatrix = 1 << 16;
     const bool streams = access_ == WeightAccess::kInPlace ||
                          (count <= kMostStreamedRows && width_ * depth_ > kLargeMatrix);
     const bool packed = access_ == WeightAccess::kPacked;
@@ -88,17 +90,36 @@ class Linear : public GateAfterGate {
         apply_in_place(matrix, inputs, count, results, accumulate);
       });
     }
+    const LeftRows<T> left{as_words(inputs, count), count};
     layout_.sweep(count, [&](Range columns) {
-      if (!packed) pack_panel(columns, {0, depth_}, panels_);
+      if (!packed) pack_panel(columns, {0, words_}, panels_);
       const int64_t present = packed ? layout_.padded_width() : round_up(columns.size(), kWidth);
-      multiply_panel<T>({inputs, count}, panels_ + (packed ? columns.begin * depth_ : 0),
-                        panels_ + present * depth_, depth_, columns, {results, accumulate, bias_});
+      multiply_panel<T, Words>(left, panels_ + (packed ? columns.begin * words_ : 0),
+                               panels_ + present * words_, words_, columns,
+                               {results, accumulate, bias_});
     });
   }
 
  private:
   static constexpr int kWidth = kLanes<T>;
   static constexpr int kLines = 8;  // of a transposed matrix, read side by side
+  static constexpr bool kCopiesInputs = Words::kNumbers > 1;
+
+  template <class Stored, class Extent>
+  RNN_INLINE Vec<T> words_along(const Stored* line, int64_t first, Extent extent) const {
+    const int64_t skipped = first * Words::kNumbers;
+    return Words::along(line + skipped, depth_ - skipped, extent);
+  }
+
+  const T* const* as_words(const T* const* inputs, int64_t count) const {
+    if (!kCopiesInputs || !width_) return inputs;
+    for (int64_t i = 0; i < count; ++i) {
+      for_each_vector<T>(words_, [&](int64_t k, auto extent) RNN_INLINE_LAMBDA {
+        store(input_words_[i] + k, words_along(inputs[i], k, extent));
+      });
+    }
+    return input_words_.rows();
+  }
 
   int64_t packed_columns() const {
     if (access_ == WeightAccess::kInPlace || !width_) return 0;
@@ -117,10 +138,10 @@ class Linear : public GateAfterGate {
     const int64_t stride = round_up(columns.size(), kWidth);
     for (int64_t column = 0; column < stride; column += kWidth) {
       const int64_t* rows = row_offsets_ + columns.begin + column;
-      for_each_vector<T>(depth_, [&](int64_t k, auto extent) RNN_INLINE_LAMBDA {
+      for_each_vector<T>(words_, [&](int64_t k, auto extent) RNN_INLINE_LAMBDA {
         Vec<T> square[kWidth];
         RNN_UNROLL
-        for (int i = 0; i < kWidth; ++i) square[i] = load(matrix + rows[i] + k, extent);
+        for (int i = 0; i < kWidth; ++i) square[i] = words_along(matrix + rows[i], k, extent);
         transpose(square);
         T* to = panel + k * stride + column;
         RNN_UNROLL
@@ -142,7 +163,9 @@ class Linear : public GateAfterGate {
       end = std::min(columns.end, (begin / units_.size() + 1) * units_.size());
       const Stored* from = matrix + row_offsets_[begin];
       for (int64_t k = depths.begin; k < depths.end; ++k) {
-        copy_row(from + k * line_stride, end - begin, panel + k * stride + begin - columns.begin);
+        const int64_t line = k * Words::kNumbers;
+        Words::across(from + line * line_stride, line_stride, depth_ - line, end - begin,
+                      panel + k * stride + begin - columns.begin);
       }
     }
   }
@@ -193,13 +216,14 @@ class Linear : public GateAfterGate {
 
   int gates_;
   Range units_;
-  int64_t width_, depth_;
+  int64_t width_, depth_, words_;
   WeightAccess access_;
   PanelLayout<T> layout_;
   const T* matrix_ = nullptr;
   MatrixForm form_;
   int64_t* row_offsets_;
   T *bias_, *panels_;
+  RowBuffer<T> input_words_;
 };
 
 }  // namespace cudnnrnn::cpu::RNN_TARGET

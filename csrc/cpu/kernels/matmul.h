@@ -31,6 +31,26 @@ inline EvenSplit into_panels(int64_t vectors, int widest) {
                                     : EvenSplit::at_most(vectors, widest);
 }
 
+// A product's sides are made of *words* along the depth. Usually a word is one number.
+template <class T>
+struct PlainWords {
+  static constexpr int kNumbers = 1;
+
+  static RNN_INLINE Vec<T> multiply_add(Vec<T> sum, Vec<T> a, Vec<T> b) { return sum + a * b; }
+
+  // The words that a line's next numbers make. At least `extent` of them are left.
+  template <class Stored, class Extent>
+  static RNN_INLINE Vec<T> along(const Stored* line, int64_t, Extent extent) {
+    return load(line, extent);
+  }
+
+  // Makes a word of each of `width` columns, from lines that are `stride` apart.
+  template <class Stored>
+  static RNN_INLINE void across(const Stored* lines, int64_t, int64_t, int64_t width, T* to) {
+    copy_row(lines, width, to);
+  }
+};
+
 template <class T>
 struct LeftRows {
   const T* const* rows;
@@ -58,7 +78,7 @@ struct TileColumn {
 };
 
 // While it works, it prefetches one vector per unit of depth from `upcoming`.
-template <class T, int kRows, int kVectors>
+template <class T, class Words, int kRows, int kVectors>
 void multiply_tile(const TileColumn<T>& job, const T* const* left, T* const* result,
                    const T* upcoming) {
   Vec<T> sums[kRows][kVectors];
@@ -84,7 +104,9 @@ void multiply_tile(const TileColumn<T>& job, const T* const* left, T* const* res
     for (int r = 0; r < kRows; ++r) {
       const Vec<T> element = splat(rows[r][index]);
       RNN_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] += element * right[v];
+      for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = Words::multiply_add(sums[r][v], element, right[v]);
+      }
     }
     if constexpr (kRows > 2) prefetch(upcoming);
     upcoming += kLanes<T>;
@@ -117,22 +139,22 @@ void multiply_tile(const TileColumn<T>& job, const T* const* left, T* const* res
 template <class T>
 using TileFunction = void (*)(const TileColumn<T>&, const T* const*, T* const*, const T*);
 
-template <class T, size_t... kIndex>
+template <class T, class Words, size_t... kIndex>
 constexpr auto make_tile_table(std::index_sequence<kIndex...>) {
   constexpr auto vectors = [](size_t index) { return static_cast<int>(index / kMostTileRows + 1); };
   return std::array<TileFunction<T>, sizeof...(kIndex)>{
-      multiply_tile<T, std::min<int>(kIndex % kMostTileRows + 1, tile_rows(vectors(kIndex))),
+      multiply_tile<T, Words, std::min<int>(kIndex % kMostTileRows + 1, tile_rows(vectors(kIndex))),
                     vectors(kIndex)>...};
 }
 
 // Indexed by (vectors - 1) * kMostTileRows + (rows - 1).
-template <class T>
+template <class T, class Words>
 inline constexpr auto kTiles =
-    make_tile_table<T>(std::make_index_sequence<kMostTileRows * kMostTileVectors>{});
+    make_tile_table<T, Words>(std::make_index_sequence<kMostTileRows * kMostTileVectors>{});
 
 // Multiplies by one panel, which holds `columns` of B. The packed panels end at `packed_end`.
 // Given `longest_sum`, the order of the sums depends on the depth alone.
-template <class T>
+template <class T, class Words = PlainWords<T>>
 RNN_INLINE void multiply_panel(const LeftRows<T>& left, const T* panel, const T* packed_end,
                                int64_t depth, Range columns, const ResultRows<T>& result,
                                int64_t longest_sum = 0) {
@@ -142,7 +164,7 @@ RNN_INLINE void multiply_panel(const LeftRows<T>& left, const T* panel, const T*
   constexpr int64_t kLongestStretch = 1024;  // longer running sums lose accuracy
 
   const int vectors = static_cast<int>(ceil_div(columns.size(), kLanes<T>));
-  const TileFunction<T>* functions = &kTiles<T>[(vectors - 1) * kMostTileRows];
+  const TileFunction<T>* functions = &kTiles<T, Words>[(vectors - 1) * kMostTileRows];
   const EvenSplit tiles = EvenSplit::at_most(left.count, tile_rows(vectors));
   if (!longest_sum) longest_sum = tiles.parts() > 1 ? kStretchVectors / vectors : kLongestStretch;
   const EvenSplit stretches = EvenSplit::at_most(depth, longest_sum);
@@ -197,7 +219,7 @@ class PanelLayout {
 };
 
 // A B whose rows are rows in memory.
-template <class T>
+template <class T, class Words = PlainWords<T>>
 class PackedRows {
  public:
   PackedRows(Carver& memory, int64_t most_depth, int64_t width, int64_t usual_rows)
@@ -222,8 +244,8 @@ class PackedRows {
 
   void multiply(const LeftRows<T>& left, const ResultRows<T>& result) {
     layout_.sweep(left.count, [&](Range columns) {
-      multiply_panel(left, data_ + columns.begin * depth_, data_ + layout_.padded_width() * depth_,
-                     depth_, columns, result);
+      multiply_panel<T, Words>(left, data_ + columns.begin * depth_,
+                               data_ + layout_.padded_width() * depth_, depth_, columns, result);
     });
   }
 

@@ -20,8 +20,13 @@ const FrozenKernels kVnniFrozen{RNN_VECTOR_BYTES, avx512::frozen_loop_for,
                                 &avx512::kWeightFormats<avx512::Vnni>};
 
 constexpr Target target_with(const FrozenKernels* frozen) {
-  return {"avx512",       RNN_VECTOR_BYTES, avx512::kernels_for<float>, avx512::kernels_for<double>,
-          &kInterpreters, frozen,
+  return {"avx512",
+          RNN_VECTOR_BYTES,
+          avx512::kernels_for<float>,
+          avx512::kernels_for<double>,
+          &kInterpreters,
+          frozen,
+          paired_kernels,
 #if RNN_HAS_AMX
           tile_kernels
 #endif
