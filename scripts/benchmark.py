@@ -59,7 +59,9 @@ def main() -> None:
     )
     parser.add_argument("--shapes", nargs="+", default=[], help="names in bench/workloads.json")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7, help="turns that each contender gets")
+    parser.add_argument(
+        "--rounds", type=int, default=7, help="the fewest turns that each contender gets"
+    )
     parser.add_argument("--seed", type=int, default=0, help="chooses the sweep's shapes")
     parser.add_argument(
         "--no-peers", action="store_true", help="leave ONNX Runtime and OpenVINO out"

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import statistics
 from typing import Any
 
 import torch
@@ -57,17 +56,18 @@ def report_cells(threads: int, rounds: int) -> None:
 
 
 def _gain(label: str, run: Run, mode: str, threads: int, rounds: int) -> float:
-    def seconds(enabled: bool) -> float:
-        with cr.accelerate(enabled):
-            return time_in_turn({"": [Contender(run, threads)]}, 1)[""]
-
     def accelerated() -> Any:
         with cr.accelerate():
             return run()
 
     with grad_mode(mode):
         check_values(label, accelerated, run, 0.02 if "bfloat16" in label else 1e-3)
-        return statistics.median(seconds(False) / seconds(True) for _ in range(rounds))
+        contenders = {
+            "on": [Contender(run, threads, cr.accelerate)],
+            "off": [Contender(run, threads)],
+        }
+        seconds = time_in_turn(contenders, rounds)
+    return seconds["off"] / seconds["on"]
 
 
 def report_accelerate(threads: int, rounds: int) -> None:
