@@ -139,7 +139,7 @@ def test_a_reserve_of_more_than_2_to_the_31_bytes():
     outcomes = []
     for batch in (1, 3400):
         output = layer(row.expand(-1, batch, -1))[0]
-        reserve_bytes = len(output.grad_fn.saved_tensors[1])
+        (reserve_bytes,) = [len(t) for t in output.grad_fn.saved_tensors if t.dtype == torch.uint8]
         grads = torch.autograd.grad(output, list(layer.parameters()), row.expand_as(output) / batch)
         outcomes.append([output[:, -1].clone(), *grads])
     assert reserve_bytes > 2**31
