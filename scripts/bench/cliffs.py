@@ -102,6 +102,7 @@ def _cases() -> dict[str, Callable[[Any], Run]]:
 def _seconds_here(name: str, ours: bool, threads: int) -> float:
     torch.set_num_threads(threads)
     run = _cases()[name](cr if ours else nn)
+    run()  # Torch's first backward imports modules, which would use up all the time.
     samples: list[float] = []
     while len(samples) < 3 or sum(samples) < _SECONDS:
         start = time.perf_counter()
