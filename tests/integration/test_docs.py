@@ -39,6 +39,16 @@ def test_links_and_named_files_exist(page):
     assert [path for path in paths if not path.exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_headings_find_them(page):
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+    links = re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text())
+    assert [link for link in links if link[1] not in anchors(page.parent / (link[0] or page))] == []
+
+
 def test_the_reference_covers_the_public_names():
     reference = (ROOT / "docs/api.md").read_text()
     assert [
