@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 import warnings
+from unittest import mock
 
 import pytest
 import stand_in
@@ -119,6 +120,13 @@ def gpu_alone():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _without_leaked_hooks():
+    """An export that raises on torch 2.11 leaves one behind, which Dynamo then refuses to trace."""
+    with mock.patch.dict(torch.nn.modules.module._global_buffer_registration_hooks):
+        yield
 
 
 @pytest.fixture

@@ -135,7 +135,8 @@ def test_the_last_memory_after_long_sequences_and_padding(forget_bias, dynamo, t
 def test_a_ragged_graph_can_be_quantized(tmp_path):
     case, path = Case(lengths=(4, 1, 2), layers=1), tmp_path / "model.onnx"
     model, arguments = export(case, path, dynamo=False), tensors_of(case)
-    quantize_dynamic(path, tmp_path / "int8.onnx")
+    # With all 8 bits, ONNX Runtime's own products saturate on an x86 processor without VNNI.
+    quantize_dynamic(path, tmp_path / "int8.onnx", reduce_range=True)
     found = on_onnx_runtime(tmp_path / "int8.onnx", {k: v.numpy() for k, v in arguments.items()})
     assert nodes_of(tmp_path / "int8.onnx", "DynamicQuantizeLSTM")
     assert_same([*map(torch.tensor, found)], list(model(*arguments.values())), 0.05)
