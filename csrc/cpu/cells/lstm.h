@@ -20,7 +20,7 @@ struct Lstm : CellShape<CellKind::kLstm> {
   template <class V>
   static RNN_INLINE void forward(ForwardStep<V, Lstm>& s, const CellOptions<Scalar<V>>& options) {
     const V i = s.from_state[0], f = s.from_state[1], g = s.from_state[2], o = s.from_state[3];
-    V c = f * s.previous_c + i * g;
+    V c = fused(f, s.previous_c, i * g);
     if (options.clips) {
       if (options.nan_to_min) c = c == c ? c : splat(options.min);
       c = at_most(at_least(c, options.min), options.max);
@@ -36,7 +36,7 @@ struct Lstm : CellShape<CellKind::kLstm> {
     V grad_c = s.grad_c + s.grad_h * o * (1 - squashed * squashed);
     if (options.clips) {
       // As in torch.clamp, a value that lies exactly on a bound keeps its gradient.
-      const V unclipped = f * s.previous_c + i * g;
+      const V unclipped = fused(f, s.previous_c, i * g);
       grad_c = unclipped >= options.min ? grad_c : V{};
       grad_c = unclipped <= options.max ? grad_c : V{};
     }

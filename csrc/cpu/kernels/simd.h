@@ -1,5 +1,5 @@
-// Vectors, on the compiler's vector extension. Only partial loads and stores, minimum and maximum
-// are written per instruction set.
+// Vectors, on the compiler's vector extension. Only partial loads and stores, minimum, maximum and
+// multiply-add are written per instruction set.
 #pragma once
 
 namespace cudnnrnn::cpu::RNN_TARGET {
@@ -108,6 +108,34 @@ RNN_INLINE void store(T* to, Vec<T> value, Part part) {
   }
 }
 
+#endif
+
+// a * b + c, rounded alike wherever it is inlined. Left to itself a compiler fuses it in some
+// places only, or fuses a product in c instead, and the last bits then differ between kernels.
+#if RNN_VECTOR_BYTES == 64
+RNN_INLINE Vec<float> fused(Vec<float> a, Vec<float> b, Vec<float> c) {
+  return _mm512_fmadd_ps(a, b, c);
+}
+RNN_INLINE Vec<double> fused(Vec<double> a, Vec<double> b, Vec<double> c) {
+  return _mm512_fmadd_pd(a, b, c);
+}
+#elif RNN_VECTOR_BYTES == 32
+RNN_INLINE Vec<float> fused(Vec<float> a, Vec<float> b, Vec<float> c) {
+  return _mm256_fmadd_ps(a, b, c);
+}
+RNN_INLINE Vec<double> fused(Vec<double> a, Vec<double> b, Vec<double> c) {
+  return _mm256_fmadd_pd(a, b, c);
+}
+#elif defined(__aarch64__)
+RNN_INLINE Vec<float> fused(Vec<float> a, Vec<float> b, Vec<float> c) { return vfmaq_f32(c, a, b); }
+RNN_INLINE Vec<double> fused(Vec<double> a, Vec<double> b, Vec<double> c) {
+  return vfmaq_f64(c, a, b);
+}
+#else
+template <class V>
+RNN_INLINE V fused(V a, V b, V c) {
+  return a * b + c;
+}
 #endif
 
 typedef uint16_t Halves __attribute__((vector_size(RNN_VECTOR_BYTES / 2)));

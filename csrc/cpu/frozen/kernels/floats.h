@@ -91,7 +91,7 @@ struct FloatFormat {
   static RNN_INLINE void multiply_add(Sum& sum, Vec<float> element, Weights weights) {
 #if RNN_VECTOR_BYTES == 32 && __GNUC__ >= 13
     // Newer GCCs do not fuse this in a tile of one sum, whose last bits would then differ.
-    sum = _mm256_fmadd_ps(element, weights, sum);
+    sum = fused(element, weights, sum);
 #else
     sum += element * weights;
 #endif

@@ -162,17 +162,7 @@ struct Int8Format : Instructions {
 #endif
     const Vec<float> scales = rows.read<float>(offsetof(Header, scales));
     const Vec<float> product = __builtin_convertvector((Vec<int32_t>)sum, Vec<float>) * scales;
-    const Vec<float> scale = splat(rounding(operand).scale);
-    // Left to itself the compiler fuses this in some tiles only, whose last bits then differ.
-#if RNN_VECTOR_BYTES == 64
-    return _mm512_fmadd_ps(product, scale, addend);
-#elif RNN_VECTOR_BYTES == 32
-    return _mm256_fmadd_ps(product, scale, addend);
-#elif defined(__aarch64__)
-    return vfmaq_f32(addend, product, scale);
-#else
-    return product * scale + addend;
-#endif
+    return fused(product, splat(rounding(operand).scale), addend);
   }
 
  private:
