@@ -20,7 +20,7 @@ from .torch_matrix import PYTEST
 
 _FOLDER = ROOT / "build/windows"
 _PYTHON, _WHEELS, _SOURCE = (_FOLDER / name for name in ("python", "wheels", "source"))
-_TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis", "safetensors", "colorama"]
+_TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis", "expecttest", "safetensors", "colorama"]
 TESTS = [
     "tests/layers/test_parity.py",
     "tests/layers/test_bad_input.py",
