@@ -557,7 +557,7 @@ def tracing_all_python(
         return original(_assumed_true if is_validation else thing, *arguments, **keywords)
 
     def look_up(original: Any, mapping: Any, translator: Any, key: Any) -> Any:
-        mapping.install_dict_contains_guard(translator, [key])
+        mapping.call_method(translator, "__contains__", [key], {})  # Dynamo guards the answer.
         return original(mapping, translator, key)
 
     def is_allowed(original: Any, function: Any) -> bool:
