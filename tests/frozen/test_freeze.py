@@ -8,7 +8,7 @@ import warnings
 import pytest
 import safetensors.torch
 import torch
-from cases import COMPILERS, assert_near_exact, assert_same
+from cases import COMPILERS, assert_near_exact, assert_same, needs_torchscript
 from frozen_oracle import PRECISIONS
 from hypothesis import given
 from hypothesis import strategies as st
@@ -286,7 +286,7 @@ def test_a_model_in_another_dtype_stays_callable():
     assert_near_exact(cr.freeze(model.rnn)(X), torch.float32, model.rnn(X.double()), 1e-6)
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@needs_torchscript
 def test_a_scripted_model_is_left():
     with pytest.warns(UserWarning, match="it is TorchScript"):
         cr.freeze(torch.jit.script(nn.GRU(4, 3)))

@@ -16,16 +16,13 @@ from cases import (
     dynamic_axes,
     expected_of_model,
     model_arguments,
+    needs_torchscript,
     resized,
     run_model,
 )
 from torch import nn
 
 import torch_cudnnrnn as cr
-
-needs_torchscript = pytest.mark.skipif(
-    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
-)
 
 _LOAD_AND_DIFFERENTIATE = """
 import sys, torch, torch_cudnnrnn

@@ -11,7 +11,16 @@ import onnxruntime
 import pytest
 import torch
 from bench.peers import openvino_core
-from cases import Case, Model, as_list, assert_same, dynamic_axes, model_arguments, resized
+from cases import (
+    Case,
+    Model,
+    as_list,
+    assert_same,
+    dynamic_axes,
+    model_arguments,
+    needs_torchscript,
+    resized,
+)
 from onnxruntime.quantization import quantize_dynamic
 
 import torch_cudnnrnn as cr
@@ -294,6 +303,7 @@ def test_a_bare_layer_under_the_torchscript_exporter(tmp_path):
 
 
 @pytest.mark.slow
+@needs_torchscript
 def test_a_trace_may_hold_the_first_scan_of_a_process():
     program = """
 import torch, torch_cudnnrnn as cr

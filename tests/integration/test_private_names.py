@@ -9,6 +9,7 @@ import weakref
 
 import pytest
 import torch
+from cases import needs_torchscript
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -87,6 +88,7 @@ def test_a_quick_call_is_dispatched():
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_the_tracer_is_seen():
     seen = []
     torch.jit.trace(lambda x: seen.append(private.tracer_is_on()) or x + 1, torch.ones(1))

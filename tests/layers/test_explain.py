@@ -12,7 +12,7 @@ import pytest
 import stand_in
 import torch
 from building.native import ROOT
-from cases import assert_same
+from cases import assert_same, needs_torchscript
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -271,6 +271,7 @@ def test_everything_is_left_as_it_was(fail):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@needs_torchscript
 def test_torchscript_is_named_and_keeps_its_buffers():
     model = torch.jit.trace(nn.Sequential(nn.BatchNorm1d(4), nn.GRUCell(4, 4)), X[0])
     before = copy.deepcopy(model.state_dict())

@@ -17,6 +17,10 @@ from torch_cudnnrnn._core.native import ops
 from torch_cudnnrnn._frontend import route, stack
 from torch_cudnnrnn._reference.rnn import reference
 
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
+
 CELLS = ["lstm", "gru", "rnn_tanh", "rnn_relu"]
 # Inductor writes and compiles C++ for a graph with torch's own arithmetic, which takes seconds.
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
